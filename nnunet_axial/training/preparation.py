@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import joblib
+
 from nnunet_axial.errors import InputError
 from nnunet_axial.folders import datasets_numbered, nnunet_folder
 from nnunet_axial.recipes.plans import resolve
@@ -70,7 +72,7 @@ def _number_of(dataset: int | str) -> int:
 
 
 def _processes() -> str:
-    return str(min(os.cpu_count() or 1, MOST_PROCESSES))
+    return str(min(joblib.cpu_count(), MOST_PROCESSES))
 
 
 def _call_nnunet(folder: Path, entry: str, *arguments: str) -> None:
@@ -80,8 +82,10 @@ def _call_nnunet(folder: Path, entry: str, *arguments: str) -> None:
     log = folder / "preparation.log"
     program = f"from nnunetv2.experiment_planning.plan_and_preprocess_entrypoints import {entry}; {entry}()"
     command = [sys.executable, "-c", program, "-d", str(_number_of(folder.name)), *arguments]
+    # 0 loader processes is a valid wish for training, but the planner takes it for its number of threads.
+    environment = {key: value for key, value in os.environ.items() if (key, value) != ("nnUNet_n_proc_DA", "0")}
     with log.open("w") as file:
-        failed = subprocess.run(command, stdout=file, stderr=subprocess.STDOUT, check=False).returncode
+        failed = subprocess.call(command, stdout=file, stderr=subprocess.STDOUT, env=environment)
     if failed:
         last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:])
         raise InputError(f"nnU-Net could not prepare {folder.name}. The end of {log}:\n{last_lines}")

@@ -6,6 +6,7 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
+import joblib
 import numpy as np
 import torch
 from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
@@ -111,6 +112,9 @@ class SafeTrainer(nnUNetTrainer):
     @plain_errors()
     def initialize(self) -> None:
         self._cases()
+        if self.device.type == "cpu":
+            # nnU-Net starts a thread for each of the machine's cores, even those that this job may not use.
+            torch.set_num_threads(min(torch.get_num_threads(), joblib.cpu_count()))
         self._seed_everything(stage=0)
         super().initialize()
 
