@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from nnunet_axial.brats.cases import find_cases, read_case, read_volumes, refuse_faults
-from nnunet_axial.brats.editions import edition_named
+from nnunet_axial.brats.editions import check_label_values, stated_edition
 from nnunet_axial.brats.filenames import LABELS
 from nnunet_axial.brats.nifti import count_labels
-from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.morphology import mask_of
 from nnunet_axial.evaluation.scores import overlap_scores
 from nnunet_axial.inference.batch import editions_to_write
@@ -43,14 +42,11 @@ def dice_under_noise(
             f"{case.id}: no label file to score against." for case in found.cases if not case.labels
         ]
         refuse_faults(found.faults + unlabelled)
-        editions = editions_to_write(predictor, found.cases, edition_named(edition) if edition else None)
+        editions = editions_to_write(predictor, found.cases, stated_edition(edition))
         for case in track(found.cases, "Predicting"):
             own, scan = editions[case.id], read_case(case, modalities)
             reference = read_volumes(case, modalities[:1], with_labels=True)[LABELS].voxels
-            if unknown := count_labels(reference).keys() - own.labels.values():
-                raise InputError(
-                    f"{case.labels} has the label {min(unknown)}, which edition {own.name} lacks."
-                )
+            check_label_values(count_labels(reference), own, case.labels)
             prepared = predictor.prepare(scan.channels, scan.spacing_mm)
             case_seed = zlib.crc32(f"{seed} {case.id}".encode())
             for sigma in sigmas:

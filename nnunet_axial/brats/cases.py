@@ -9,7 +9,14 @@ import numpy as np
 
 from nnunet_axial.brats.editions import MODALITIES, candidate_editions, case_id_in
 from nnunet_axial.brats.filenames import LABELS, STACKED, STACKED_MODALITIES, meaning_of
-from nnunet_axial.brats.nifti import Volume, affine_mismatch, read_labels, read_volume, shape_mismatch
+from nnunet_axial.brats.nifti import (
+    Spacing,
+    Volume,
+    affine_mismatch,
+    read_labels,
+    read_volume,
+    shape_mismatch,
+)
 from nnunet_axial.brats.sources import nifti_files
 from nnunet_axial.errors import InputError
 
@@ -37,7 +44,7 @@ class Scan:
     like: Volume
 
     @property
-    def spacing_mm(self) -> tuple[float, float, float]:
+    def spacing_mm(self) -> Spacing:
         return self.like.spacing_mm
 
 

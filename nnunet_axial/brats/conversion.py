@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from nnunet_axial.brats.cases import Case, find_cases, refuse_faults
-from nnunet_axial.brats.editions import Edition, edition_named
+from nnunet_axial.brats.editions import Edition, stated_edition
 from nnunet_axial.brats.filenames import LABELS
 from nnunet_axial.brats.nifti import Volume, encode_volume, same_geometry_fields
 from nnunet_axial.brats.schemes import DATASET_KEY, Target, describe_dataset, standard_scheme
@@ -34,15 +34,11 @@ class Conversion:
     held_out: list[str]  # labelled cases in imagesTs and labelsTs
 
 
-def _as_edition(edition: Edition | str | None) -> Edition | None:
-    return edition_named(edition) if isinstance(edition, str) else edition
-
-
 def survey_source(
     source: Path, *, edition: Edition | str | None = None, workers: int | None = None
 ) -> Survey:
     """Check a download as `convert_dataset` would, and write nothing."""
-    named = _as_edition(edition)
+    named = stated_edition(edition)
     with find_cases(source, named.modalities if named else None, numbered=False) as found:
         return survey_cases(found, named, workers=workers)
 
@@ -58,7 +54,7 @@ def convert_dataset(
     overwrite: bool = False,
     workers: int | None = None,
 ) -> Conversion:
-    named = _as_edition(edition)
+    named = stated_edition(edition)
     if not 1 <= dataset_id <= 999:
         raise InputError(f"The dataset id must be from 1 to 999, not {dataset_id}.")
     if name is not None and not re.fullmatch(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*", name):

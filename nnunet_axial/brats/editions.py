@@ -108,6 +108,13 @@ def edition_named(name: str) -> Edition:
     return EDITIONS[name.lower()]
 
 
+def stated_edition(edition: Edition | str | None) -> Edition | None:
+    """What a caller gave as an optional `edition`."""
+    if isinstance(edition, Edition):
+        return edition
+    return edition_named(edition) if edition else None
+
+
 def _parse(name: str) -> tuple[IdForm, re.Match[str]] | None:
     return next(((form, match) for form in ID_FORMS if (match := form.search(name))), None)
 
@@ -203,19 +210,6 @@ def pooled_edition(editions: Iterable[Edition]) -> Edition:
         described = "; ".join(f"{edition.name} has {describe_labels(edition)}" for edition in pool)
         raise InputError(f"These editions label different tissues, so keep them apart: {described}.")
     return pool[-1]
-
-
-def work_out_edition(
-    case_ids: Iterable[str], label_values: Iterable[int] = (), *, prefer: Edition | None = None
-) -> Edition:
-    """The one edition in whose label values all these cases can be read."""
-    values = set(label_values)
-    found = set(editions_of(case_ids, lambda case_id: values, prefer=prefer).values())
-    edition = pooled_edition(found)
-    if any(other.labels != edition.labels for other in found):
-        names = ", ".join(sorted(other.name for other in found))
-        raise InputError(f"The cases mix editions whose label values differ ({names}). Take one at a time.")
-    return edition
 
 
 def describe_labels(edition: Edition) -> str:

@@ -15,6 +15,8 @@ from nibabel.volumeutils import apply_read_scaling
 from nnunet_axial.errors import InputError
 from nnunet_axial.storage import atomic_write
 
+Spacing = tuple[float, float, float]
+
 MAX_VOXELS = 2**28  # 30 times a BraTS scan
 MAX_HEADER_BYTES = 2**26
 GEOMETRY_TOLERANCE_MM = 1e-3
@@ -37,7 +39,7 @@ class Volume:
         return self.header.get_best_affine()
 
     @property
-    def spacing_mm(self) -> tuple[float, float, float]:
+    def spacing_mm(self) -> Spacing:
         x, y, z = (abs(float(size)) for size in self.header["pixdim"][1:4])
         return x, y, z
 

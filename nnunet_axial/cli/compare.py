@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from nnunet_axial.cli.evaluate import EditionOption, ScoringOption, TaskOption, WorkersOption, print_rows
-from nnunet_axial.evaluation.outputs import some_of
-from nnunet_axial.terminal import console
+from nnunet_axial.cli.options import EditionOption, ScoringOption, TaskOption, WorkersOption
+from nnunet_axial.terminal import console, print_rows, some_of
 
 MAX_SETTINGS = 15
 

@@ -6,19 +6,27 @@ from typing import Annotated
 
 import typer
 
-from nnunet_axial.cli.options import CheckpointOption, FoldsOption
+from nnunet_axial.cli.options import (
+    CheckpointOption,
+    FastOption,
+    FoldsOption,
+    MirroringOption,
+    ModelsOption,
+    PostprocessingOption,
+    WrittenEditionOption,
+)
 from nnunet_axial.terminal import console
 
 
 def container(
     output: Annotated[Path, typer.Argument(help="A new folder for `docker build`.")],
-    model: Annotated[list[Path], typer.Option(help="A results folder. Repeat it for an ensemble.")],
+    model: ModelsOption,
     fold: FoldsOption = None,
     checkpoint: CheckpointOption = "final",
-    fast: Annotated[bool, typer.Option("--fast", help="As in `predict`.")] = False,
-    mirroring: Annotated[bool, typer.Option(help="As in `predict`.")] = True,
-    edition: Annotated[str | None, typer.Option(help="Whose labels to write. Default: the input's.")] = None,
-    postprocessing: Annotated[bool, typer.Option(help="As in `predict`.")] = True,
+    fast: FastOption = False,
+    mirroring: MirroringOption = True,
+    edition: WrittenEditionOption = None,
+    postprocessing: PostprocessingOption = True,
 ) -> None:
     """Write a folder that builds into a challenge container, which predicts /input into /output."""
     from nnunet_axial.inference.container import write_container

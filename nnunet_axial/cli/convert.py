@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from nnunet_axial.brats.editions import EDITIONS, candidate_editions, describe_labels
+from nnunet_axial.brats.editions import candidate_editions, describe_labels
+from nnunet_axial.cli.options import EditionOption, WorkersOption
 from nnunet_axial.errors import InputError
-from nnunet_axial.terminal import console
+from nnunet_axial.terminal import console, some_of
 
 if TYPE_CHECKING:
     from nnunet_axial.brats.conversion import Conversion
@@ -22,9 +23,7 @@ MAX_LISTED = 10
 def convert(
     source: Annotated[Path, typer.Argument(help="A BraTS download: a folder, or a zip or tar archive.")],
     dataset_id: Annotated[int | None, typer.Option("--id", help="nnU-Net's number for the dataset.")] = None,
-    edition: Annotated[
-        str | None, typer.Option(help=f"Where the files do not settle it: {', '.join(sorted(EDITIONS))}.")
-    ] = None,
+    edition: EditionOption = None,
     target: Annotated[
         Literal["regions", "labels", "whole-tumour"],
         typer.Option(help="Train on overlapping regions, on exclusive labels, or on the whole tumour only."),
@@ -38,7 +37,7 @@ def convert(
         bool, typer.Option("--overwrite", help="Replace this id's raw and preprocessed data.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every file and write nothing.")] = False,
-    workers: Annotated[int | None, typer.Option(min=1, help="Cases to work on at once.")] = None,
+    workers: WorkersOption = None,
 ) -> None:
     """Turn a BraTS download into an nnU-Net dataset, with folds grouped by patient."""
     from nnunet_axial.brats.cases import refuse_faults
@@ -78,7 +77,7 @@ def _show_survey(survey: "Survey") -> None:
     console.print(f"Patients with labels: {len(survey.patients)}")
     for tissue in survey.edition.labels if volumes else ():
         present = [case[tissue] for case in volumes if case[tissue]]
-        sizes = f", median {median(present):.1f} ml, largest {max(present):.1f} ml" if present else ""
+        sizes = f", median {median(present):.1f} mL, largest {max(present):.1f} mL" if present else ""
         console.print(f"  {tissue}: in {len(present)} of {len(volumes)} cases{sizes}")
     if survey.same_scans:
         console.print("Identical scans under different ids, which count as one patient:")
@@ -94,8 +93,7 @@ def _show_outcome(conversion: "Conversion", dataset_id: int) -> None:
     folds, test_images = conversion.folds, conversion.folder / "imagesTs"
     console.print(f"Wrote {conversion.folder}")
     if unlabelled := [case.id for case in conversion.survey.cases if case.tissue_ml is None]:
-        listed = ", ".join(unlabelled[:MAX_LISTED]) + (", ..." if len(unlabelled) > MAX_LISTED else "")
-        console.print(f"  without a label file, so in imagesTs: {listed}")
+        console.print(f"  without a label file, so in imagesTs: {some_of(unlabelled)}")
     if not conversion.survey.patients:
         console.print("There is nothing to train on.")
         console.print(f"Next: nnunet-axial predict {shlex.quote(str(test_images))} OUTPUT --model FOLDER")

@@ -2,26 +2,15 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_axial.brats.editions import EDITIONS
-from nnunet_axial.evaluation.outputs import some_of
-from nnunet_axial.evaluation.scorings import SCORINGS, TASKS
-from nnunet_axial.terminal import console
+from nnunet_axial.cli.options import EditionOption, LabelsOption, ScoringOption, TaskOption, WorkersOption
+from nnunet_axial.terminal import console, print_rows, some_of
 
 if TYPE_CHECKING:
     from nnunet_axial.evaluation.tables import ScoreTable
-
-EditionOption = Annotated[
-    str | None, typer.Option(help=f"Where the files do not settle it: {', '.join(sorted(EDITIONS))}.")
-]
-ScoringOption = Annotated[str | None, typer.Option(help=f"{', '.join(SCORINGS)}. Default: the edition's.")]
-TaskOption = Annotated[
-    str | None, typer.Option(help=f"Whose lesion-wise rules: {', '.join(TASKS)}. Default: from each case id.")
-]
-WorkersOption = Annotated[int | None, typer.Option(min=1, help="Cases to score at once.")]
 
 MAX_NAMED = 50
 
@@ -33,10 +22,7 @@ def evaluate(
     edition: EditionOption = None,
     scoring: ScoringOption = None,
     task: TaskOption = None,
-    labels: Annotated[
-        Literal["nnunet", "edition"] | None,
-        typer.Option(help="The predictions' label order, where their place does not tell."),
-    ] = None,
+    labels: LabelsOption = None,
     ignore_affine: Annotated[
         bool, typer.Option("--ignore-affine", help="Compare voxel for voxel, with the reference's spacing.")
     ] = False,
@@ -86,11 +72,3 @@ def _show_summary(table: "ScoreTable") -> None:
         rows.append([name, *(f"{text(column.mean())} ({text(np.median(column))})" for column in values.T)])
     console.print(f"\nMean (median) of {len(cases)} {'case' if len(cases) == 1 else 'cases'}")
     print_rows(rows)
-
-
-def print_rows(rows: list[list[str]]) -> None:
-    """In columns, never cut to the terminal's width: a number that lost digits would mislead."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *cells in rows:
-        console.print("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
-    console.print()

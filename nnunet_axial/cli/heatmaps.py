@@ -21,9 +21,9 @@ def heatmaps(
     """Draw the input and output of each attention module, on the slice with the most tumour."""
     from nnunet_axial.analysis.heatmaps import heat_maps, save_heat_maps
     from nnunet_axial.brats.cases import find_cases, read_case, refuse_faults
-    from nnunet_axial.evaluation.outputs import prepare_output
     from nnunet_axial.inference.models import first_fold
     from nnunet_axial.inference.predictor import Predictor
+    from nnunet_axial.outputs import prepare_output
 
     prepare_output(out, "PNG")
     folds = [fold or first_fold(model, checkpoint)]

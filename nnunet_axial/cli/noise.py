@@ -7,10 +7,15 @@ from typing import Annotated
 
 import typer
 
-from nnunet_axial.cli.evaluate import EditionOption, print_rows
-from nnunet_axial.cli.options import CheckpointOption, DeviceOption, FoldsOption
+from nnunet_axial.cli.options import (
+    CheckpointOption,
+    DeviceOption,
+    EditionOption,
+    FoldsOption,
+    MirroringOption,
+)
 from nnunet_axial.errors import InputError
-from nnunet_axial.terminal import console
+from nnunet_axial.terminal import console, print_rows, some_of
 
 
 def noise(
@@ -23,14 +28,14 @@ def noise(
     seed: Annotated[int, typer.Option(help="Of the noise.")] = 0,
     fold: FoldsOption = None,
     checkpoint: CheckpointOption = "final",
-    mirroring: Annotated[bool, typer.Option(help="Average over mirrored copies.")] = True,
+    mirroring: MirroringOption = True,
     edition: EditionOption = None,
     device: DeviceOption = None,
 ) -> None:
     """Measure how much Dice a model loses to added Gaussian noise."""
     from nnunet_axial.analysis.noise import NoisyDice, dice_under_noise
-    from nnunet_axial.evaluation.outputs import csv_text, prepare_output, some_of, write_text
     from nnunet_axial.inference.predictor import Predictor
+    from nnunet_axial.outputs import csv_text, prepare_output, write_text
 
     sigmas = sorted({0.0, *(sigma or (0.25, 0.5))})
     if not all(math.isfinite(value) and value >= 0 for value in sigmas):

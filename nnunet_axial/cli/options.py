@@ -1,11 +1,35 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+
+from nnunet_axial.brats.editions import EDITIONS
+from nnunet_axial.evaluation.scorings import SCORINGS, TASKS
 
 DeviceOption = Annotated[str | None, typer.Option(help="cuda, mps or cpu. Default: the best one present.")]
 FoldsOption = Annotated[
     list[str] | None, typer.Option(help="A fold's number, or `all`. Repeat it for more. Default: every fold.")
 ]
 CheckpointOption = Annotated[Literal["final", "best"], typer.Option(help="Which weights of each fold.")]
+ModelsOption = Annotated[list[Path], typer.Option(help="A results folder. Repeat it for an ensemble.")]
+FastOption = Annotated[bool, typer.Option("--fast", help="Spend mirrors and folds only on suspect tiles.")]
+MirroringOption = Annotated[bool, typer.Option(help="Average over mirrored copies.")]
+PostprocessingOption = Annotated[bool, typer.Option(help="Apply the rules that `tune` saved.")]
+WrittenEditionOption = Annotated[
+    str | None, typer.Option(help="Whose labels to write. Default: the input's.")
+]
+
+EditionOption = Annotated[
+    str | None, typer.Option(help=f"Where the files do not settle it: {', '.join(sorted(EDITIONS))}.")
+]
+ScoringOption = Annotated[str | None, typer.Option(help=f"{', '.join(SCORINGS)}. Default: the edition's.")]
+TaskOption = Annotated[
+    str | None, typer.Option(help=f"Whose lesion-wise rules: {', '.join(TASKS)}. Default: from each case id.")
+]
+WorkersOption = Annotated[int | None, typer.Option(min=1, help="Cases to work on at once.")]
+LabelsOption = Annotated[
+    Literal["nnunet", "edition"] | None,
+    typer.Option(help="The predictions' label order, where their folder does not show it."),
+]

@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from nnunet_axial.cli.options import CheckpointOption, DeviceOption, FoldsOption
+from nnunet_axial.cli.options import (
+    CheckpointOption,
+    DeviceOption,
+    FastOption,
+    FoldsOption,
+    MirroringOption,
+    ModelsOption,
+    PostprocessingOption,
+    WrittenEditionOption,
+)
 from nnunet_axial.terminal import console
 
 
@@ -15,16 +24,14 @@ def predict(
         Path, typer.Argument(metavar="INPUT", help="BraTS cases as downloaded, one case, or `_0000` files.")
     ],
     output: Annotated[Path, typer.Argument(help="The folder for <id>.nii.gz.")],
-    model: Annotated[list[Path], typer.Option(help="A results folder. Repeat it for an ensemble.")],
+    model: ModelsOption,
     fold: FoldsOption = None,
     checkpoint: CheckpointOption = "final",
-    fast: Annotated[
-        bool, typer.Option("--fast", help="Spend mirrors and folds only on suspect tiles.")
-    ] = False,
-    mirroring: Annotated[bool, typer.Option(help="Average over mirrored copies.")] = True,
-    edition: Annotated[str | None, typer.Option(help="Whose labels to write. Default: the input's.")] = None,
+    fast: FastOption = False,
+    mirroring: MirroringOption = True,
+    edition: WrittenEditionOption = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Save them as .npz too.")] = False,
-    postprocessing: Annotated[bool, typer.Option(help="Apply the rules that `tune` saved.")] = True,
+    postprocessing: PostprocessingOption = True,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace other programs' predictions.")
     ] = False,

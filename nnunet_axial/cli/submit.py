@@ -1,11 +1,12 @@
 """`nnunet-axial submit`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from nnunet_axial.brats.editions import describe_labels, edition_named
+from nnunet_axial.brats.editions import describe_labels, stated_edition
+from nnunet_axial.cli.options import EditionOption, LabelsOption
 from nnunet_axial.terminal import console
 
 
@@ -13,13 +14,8 @@ def submit(
     predictions: Annotated[Path, typer.Argument(help="A folder or archive with one label file a case.")],
     cases: Annotated[Path, typer.Option(help="The scans that were predicted: a folder or an archive.")],
     out: Annotated[Path, typer.Option(help="The archive to write.")] = Path("submission.zip"),
-    edition: Annotated[
-        str | None, typer.Option(help="The challenge, where the ids do not settle it.")
-    ] = None,
-    labels: Annotated[
-        Literal["nnunet", "edition"] | None,
-        typer.Option(help="The predictions' label order, where their folder does not show it."),
-    ] = None,
+    edition: EditionOption = None,
+    labels: LabelsOption = None,
     voxel_for_voxel: Annotated[
         bool, typer.Option("--voxel-for-voxel", help="Accept predictions whose header alone is wrong.")
     ] = False,
@@ -29,7 +25,7 @@ def submit(
     from nnunet_axial.brats.submission import write_submission
 
     submission = write_submission(
-        predictions, cases, out, edition=edition_named(edition) if edition else None, labels=labels,
+        predictions, cases, out, edition=stated_edition(edition), labels=labels,
         voxel_for_voxel=voxel_for_voxel, overwrite=overwrite,
     )  # fmt: skip
     chosen = submission.edition

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from nnunet_axial.cli.evaluate import EditionOption, ScoringOption, TaskOption, WorkersOption, print_rows
-from nnunet_axial.terminal import console
+from nnunet_axial.cli.options import EditionOption, ScoringOption, TaskOption, WorkersOption
+from nnunet_axial.terminal import console, print_rows
 
 
 def tune(

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from nnunet_axial.brats.editions import edition_named
+from nnunet_axial.brats.editions import stated_edition
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.curves import Epoch, read_epochs
 from nnunet_axial.evaluation.evaluate import score_cases
 from nnunet_axial.evaluation.metrics import METRICS
-from nnunet_axial.evaluation.outputs import some_of
 from nnunet_axial.evaluation.pairing import PairedCase, scoring_for
-from nnunet_axial.evaluation.runs import Run, patients_of, read_run
+from nnunet_axial.evaluation.results import Results, patients_of, read_results
 from nnunet_axial.evaluation.statistics import Difference, paired_differences
 from nnunet_axial.evaluation.tables import Column, ScoreTable, read_table
+from nnunet_axial.terminal import some_of
 
 MAX_CONTENDERS = 20
 STOCK_CONFIGURATIONS = ("2d", "3d_fullres", "3d_lowres", "3d_cascade_fullres")
@@ -30,7 +30,7 @@ class Contender:
     """Shape (cases, columns)."""
     differences: list[Difference]
     """From the baseline, for each column. The baseline has none."""
-    run: Run | None = None
+    run: Results | None = None
     paired: list[PairedCase] = field(default_factory=list)
     epochs: list[list[Epoch]] = field(default_factory=list)
     """For each fold."""
@@ -84,19 +84,17 @@ def compare_runs(
         raise InputError(f"There is no metric {unknown[0]!r}. Choose from: {', '.join(METRICS)}.")
     names = names or _short_names(sources)
     read = {
-        name: read_table(path) if path.is_file() else read_run(path)
+        name: read_table(path) if path.is_file() else read_results(path)
         for name, path in zip(names, sources, strict=True)
     }
-    runs = {name: run for name, run in read.items() if isinstance(run, Run)}
+    runs = {name: run for name, run in read.items() if isinstance(run, Results)}
     if not runs and (edition or scoring or task):
         raise InputError(
             "Score tables are scored already: give --edition, --scoring and --task to `evaluate`."
         )
     cases, notes = _shared_cases(read, common)
 
-    paired = {
-        name: run.paired(cases, edition_named(edition) if edition else None) for name, run in runs.items()
-    }
+    paired = {name: run.paired(cases, stated_edition(edition)) for name, run in runs.items()}
     scorings = {name: scoring_for(of_run, scoring, task) for name, of_run in paired.items()}
     title = _shared_scoring(
         {name: each if isinstance(each, ScoreTable) else scorings[name].title for name, each in read.items()}
@@ -108,7 +106,7 @@ def compare_runs(
     }
     columns = _shared_columns(tables, metrics, notes)
     values = [table.values(cases, columns) for table in tables.values()]
-    patient_of = {case: group[0] for group in patients_of(cases, runs.values()) for case in group}
+    patient_of = patients_of(cases, runs.values())
     differences = paired_differences(
         np.hstack([other - values[0] for other in values[1:]]),
         [patient_of[case] for case in cases],
@@ -144,9 +142,11 @@ def _short_names(sources: Sequence[Path]) -> list[str]:
     return [f"{path.resolve().stem} ({number})" for number, path in enumerate(sources, 1)]
 
 
-def _shared_cases(read: dict[str, Run | ScoreTable], common: bool) -> tuple[list[str], list[str]]:
-    own = {name: set(each.fold_of if isinstance(each, Run) else each.scores) for name, each in read.items()}
-    runs = {name: run for name, run in read.items() if isinstance(run, Run)}
+def _shared_cases(read: dict[str, Results | ScoreTable], common: bool) -> tuple[list[str], list[str]]:
+    own = {
+        name: set(each.fold_of if isinstance(each, Results) else each.scores) for name, each in read.items()
+    }
+    runs = {name: run for name, run in read.items() if isinstance(run, Results)}
     everyone, shared = set.union(*own.values()), set.intersection(*own.values())
     mismatches = []
     if len({tuple(run.folds) for run in runs.values()}) > 1:

@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from nnunet_axial.brats.cases import refuse_faults
-from nnunet_axial.brats.editions import edition_named
+from nnunet_axial.brats.editions import stated_edition
 from nnunet_axial.brats.label_files import find_predictions, find_references
 from nnunet_axial.brats.label_order import OrderName
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.outputs import some_of
 from nnunet_axial.evaluation.pairing import PairedCase, for_each_case, pair_cases, scoring_for
 from nnunet_axial.evaluation.scores import Scores, score_pair, worst_scores
 from nnunet_axial.evaluation.scorings import Scoring
 from nnunet_axial.evaluation.tables import ScoreTable
+from nnunet_axial.terminal import some_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def evaluate_folders(
     only_predicted: bool = False,
     workers: int | None = None,
 ) -> Evaluation:
-    named = edition_named(edition) if edition else None
+    named = stated_edition(edition)
     with find_references(references) as true, find_predictions(predictions, true.paths) as found:
         refuse_faults(true.faults + found.faults)
         if not (known := {case: path for case, path in found.paths.items() if case in true.paths}):

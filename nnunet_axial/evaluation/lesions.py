@@ -8,9 +8,9 @@ from itertools import product
 
 import numpy as np
 
+from nnunet_axial.brats.nifti import Spacing
 from nnunet_axial.evaluation.morphology import components, dilate
 from nnunet_axial.evaluation.surfaces import (
-    Spacing,
     Surface,
     corner_surface,
     surface_dice,

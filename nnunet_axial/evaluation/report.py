@@ -15,8 +15,8 @@ from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation import figures, findings
 from nnunet_axial.evaluation.comparison import Comparison
 from nnunet_axial.evaluation.metrics import METRICS
-from nnunet_axial.evaluation.outputs import csv_text, prepare_output, write_text
 from nnunet_axial.evaluation.overlays import save_overlay
+from nnunet_axial.outputs import csv_text, prepare_output, write_text
 
 SIGNATURE = "Written by nnunet-axial compare"
 OPENINGS = {

@@ -14,8 +14,9 @@ import numpy as np
 
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.metrics import METRICS
-from nnunet_axial.evaluation.outputs import csv_text, prepare_output, some_of, write_text
+from nnunet_axial.outputs import csv_text, prepare_output, write_text
 from nnunet_axial.storage import check_format, read_json, version_stamp, write_json
+from nnunet_axial.terminal import some_of
 
 COLUMNS = ("case", "region", "metric", "value")
 MAX_TABLE_BYTES = 200 * 10**6  # some 40,000 cases under the widest scoring

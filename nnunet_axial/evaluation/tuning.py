@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from nnunet_axial.brats.editions import edition_named
-from nnunet_axial.brats.splits import cross_validation
+from nnunet_axial.brats.editions import stated_edition
+from nnunet_axial.brats.splits import cross_validation, group_by_patient
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.outputs import some_of
 from nnunet_axial.evaluation.pairing import PairedCase, for_each_case, scoring_for
 from nnunet_axial.evaluation.postprocessing import RULES, Rules
-from nnunet_axial.evaluation.runs import patients_of, read_run
+from nnunet_axial.evaluation.results import patients_of, read_results
 from nnunet_axial.evaluation.scores import match_lesions, overlap_scores, reference_lesions, region_masks
 from nnunet_axial.evaluation.scorings import Scoring
 from nnunet_axial.evaluation.statistics import Difference, paired_differences
+from nnunet_axial.terminal import some_of
 
 # 0 switches a rule off. The 2021 winner took 200 for all ET; that of 2023 took 250, 150 and 100.
 COMPONENT_THRESHOLDS_MM3 = (0, 5, 10, 25, 50, 100, 150, 250, 500)
@@ -90,18 +90,17 @@ def tune_run(
     workers: int | None = None,
 ) -> Tuning:
     """Try the rules in the order in which they apply, each on top of those that were kept. Saves nothing."""
-    run = read_run(folder)
-    cases = run.paired(run.fold_of, edition_named(edition) if edition else None)
+    run = read_results(folder)
+    cases = run.paired(run.fold_of, stated_edition(edition))
     chosen = scoring_for(cases, scoring, task)
-    patients = patients_of(run.fold_of, [run])
-    if len(patients) < 2:
+    patient_of = patients_of(run.fold_of, [run])
+    if len(set(patient_of.values())) < 2:
         raise InputError(f"{folder} has predictions for one patient only. Train more folds, then tune.")
-    patient_of = {case: group[0] for group in patients for case in group}
     notes = [f"No prediction, so not used: {some_of(lacking)}."] if (lacking := run.unpredicted()) else []
     # Stock nnU-Net splits by case, so a patient is held out whole, with the fold of their first case.
     fold_of = {case: run.fold_of[patient] for case, patient in patient_of.items()}
     if len(set(fold_of.values())) == 1:
-        parts = cross_validation(patients)
+        parts = cross_validation(group_by_patient(run.fold_of, run.same_scans))
         fold_of = {case: number for number, part in enumerate(parts) for case in part["val"]}
         notes.append(f"Only one fold is trained, so its patients were split into {len(parts)} folds.")
     _, folds = np.unique([fold_of[case.id] for case in cases], return_inverse=True)

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from nnunet_axial.brats.cases import Case, CaseError, find_cases, read_case
-from nnunet_axial.brats.editions import Edition, edition_named, editions_of
+from nnunet_axial.brats.editions import Edition, editions_of, stated_edition
 from nnunet_axial.brats.label_order import label_order
 from nnunet_axial.brats.nifti import encode_volume, label_values_in
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.outputs import csv_text, write_text
 from nnunet_axial.inference.overlap import overlapped
 from nnunet_axial.inference.predictor import Predictor
 from nnunet_axial.locks import exclusive
+from nnunet_axial.outputs import csv_text, write_text
 from nnunet_axial.storage import atomic_write, read_json, version_stamp, write_json
 from nnunet_axial.terminal import track
 
@@ -46,7 +46,7 @@ def predict_folder(
 ) -> Report:
     """Write `<id>.nii.gz` for each case. Bad cases go into the report's faults, and the rest finish."""
     output = Path(output)
-    named = edition_named(edition) if edition else None
+    named = stated_edition(edition)
     with find_cases(Path(source), predictor.scheme.modalities) as found:
         editions = editions_to_write(predictor, found.cases, named)
         _refuse_to_replace(output, found.cases, overwrite)

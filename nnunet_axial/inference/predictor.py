@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnunet_axial.brats.editions import Edition, edition_named
-from nnunet_axial.brats.nifti import MAX_VOXELS
+from nnunet_axial.brats.editions import Edition, stated_edition
+from nnunet_axial.brats.nifti import MAX_VOXELS, Spacing
 from nnunet_axial.brats.schemes import read_scheme
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.postprocessing import load_rules
 from nnunet_axial.inference.devices import choose_device
 from nnunet_axial.inference.models import CheckpointName, Model, Properties, load_model
 
-Spacing = tuple[float, float, float]
 PerModel = list[tuple[Tensor, Properties]]
 PLAIN_READERS = ("SimpleITKIO", "NibabelIO")
 
@@ -84,7 +83,7 @@ class Predictor:
         probabilities: bool = False,
     ) -> Prediction:
         """`channels` is (modality, x, y, z) as nibabel reads it, in the order of `scheme.modalities`."""
-        edition = edition_named(edition) if isinstance(edition, str) else edition or self.scheme.edition
+        edition = stated_edition(edition) or self.scheme.edition
         if edition is None:
             raise InputError(
                 f"{self.folders[0]} does not say its edition. Name the one whose labels you want."

@@ -14,6 +14,7 @@ from nnunet_axial.storage import check_format, version_stamp
 
 Configuration = dict[str, Any]
 SMALLEST_MAP = 4  # nnU-Net's planner pools no further
+BOOKKEEPING = ("inherits_from", "next_stage", "median_image_size_in_voxels")  # these change no run
 _PER_STAGE = ("features_per_stage", "n_conv_per_stage", "n_blocks_per_stage", "n_conv_per_stage_decoder")
 
 
@@ -90,8 +91,9 @@ def differences(kind: type[Recipe], saved: Configuration, wanted: Configuration,
         recipe = read_recipe(kind, configuration, source).model_dump(mode="json", exclude=FREE_SETTINGS)
         if recipe.get("start_from"):  # each fold starts from its own fold of one baseline
             recipe["start_from"] = re.sub(r"[/\\]fold_\w+([/\\][^/\\]+)?$", "", recipe["start_from"])
-        unimportant = {"recipe", "inherits_from", "next_stage", "median_image_size_in_voxels"}
-        return recipe | {key: value for key, value in configuration.items() if key not in unimportant}
+        return recipe | {
+            key: value for key, value in configuration.items() if key not in ("recipe", *BOOKKEEPING)
+        }
 
     before, after = settings(saved), settings(wanted)
     return [

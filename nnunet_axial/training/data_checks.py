@@ -14,9 +14,8 @@ from nnunet_axial.brats.splits import cross_validation, group_by_patient
 from nnunet_axial.errors import InputError
 from nnunet_axial.locks import exclusive
 from nnunet_axial.storage import check_format, read_json, write_json
+from nnunet_axial.terminal import some_of
 from nnunet_axial.training.samples import OUTSIDE
-
-MOST_NAMED = 20
 
 
 def check_description(dataset_json: Mapping[str, Any], source: Path) -> None:
@@ -43,7 +42,7 @@ def split_for(
     if not training or not validation:
         raise InputError(f"{path}: fold {fold} needs cases under both `train` and `val`.")
     if missing := sorted({*training, *validation} - set(case_ids)):
-        raise InputError(f"{path} names cases that are not preprocessed: {', '.join(missing[:MOST_NAMED])}.")
+        raise InputError(f"{path} names cases that are not preprocessed: {some_of(missing)}.")
     trained, validated = set(training), set(validation)
     patients = group_by_patient(trained | validated, same_scans)
     if leaks := [

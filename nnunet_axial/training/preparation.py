@@ -83,7 +83,9 @@ def _call_nnunet(folder: Path, entry: str, *arguments: str) -> None:
     program = f"from nnunetv2.experiment_planning.plan_and_preprocess_entrypoints import {entry}; {entry}()"
     command = [sys.executable, "-c", program, "-d", str(_number_of(folder.name)), *arguments]
     # 0 loader processes is a valid wish for training, but the planner takes it for its number of threads.
-    environment = {key: value for key, value in os.environ.items() if (key, value) != ("nnUNet_n_proc_DA", "0")}
+    environment = {
+        key: value for key, value in os.environ.items() if (key, value) != ("nnUNet_n_proc_DA", "0")
+    }
     with log.open("w") as file:
         failed = subprocess.call(command, stdout=file, stderr=subprocess.STDOUT, env=environment)
     if failed:

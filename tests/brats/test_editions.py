@@ -8,7 +8,6 @@ from nnunet_axial.brats.editions import (
     is_brats_id,
     patient_of,
     task_of,
-    work_out_edition,
 )
 from nnunet_axial.errors import InputError
 
@@ -36,7 +35,7 @@ from nnunet_axial.errors import InputError
 def test_an_id_gives_its_edition_and_task(case_id, values, edition, task):
     assert is_brats_id(case_id)
     assert case_id_in(f"{case_id}_t1ce.nii.gz") == case_id_in(f"run 2 {case_id}_0000") == case_id
-    assert (work_out_edition([case_id], values).name, task_of(case_id)) == (edition, task)
+    assert (editions_of([case_id], lambda _: values)[case_id].name, task_of(case_id)) == (edition, task)
 
 
 @pytest.mark.parametrize("case_id", ["case_007", "BraTS_001", "BraTS2021_000001", "BraTS-GLI-00000", ""])
@@ -63,11 +62,9 @@ def test_patients(first, second, same):
 
 def test_an_open_edition_is_asked_for():
     with pytest.raises(InputError, match=r"--edition with one of: 2023, 2024-ped\."):
-        work_out_edition(["BraTS-PED-00001-000"], [1, 2, 3])
+        editions_of(["BraTS-PED-00001-000"], lambda _: [1, 2, 3])
     with pytest.raises(InputError, match="--edition with one of: 2018, "):
-        work_out_edition(["case_1"], [1, 2, 4])
-    with pytest.raises(InputError, match="label values differ"):
-        work_out_edition(["BraTS2021_00000", "BraTS-GLI-00001-000"])
+        editions_of(["case_1"], lambda _: [1, 2, 4])
     with pytest.raises(InputError, match="Choose from: 2018"):
         edition_named("2022")
 

@@ -211,7 +211,7 @@ def test_a_dry_run_needs_no_nnunet_folder_and_gives_volumes(cli, source, monkeyp
     resave(file_of(source, "seg", 1), lambda labels: np.full_like(labels, 4))
     outcome = cli("convert", source, "--dry-run")
     assert outcome.code == 0
-    assert "ET: in 1 of 2 cases, median 7.9 ml" in outcome.output and "NCR: in 0 of 2" in outcome.output
+    assert "ET: in 1 of 2 cases, median 7.9 mL" in outcome.output and "NCR: in 0 of 2" in outcome.output
 
 
 def test_one_scan_under_two_ids_stays_on_one_side(cli, raw, source):

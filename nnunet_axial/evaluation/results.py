@@ -11,16 +11,15 @@ from nnunet_axial.brats.editions import EDITIONS, Edition
 from nnunet_axial.brats.schemes import DATASET_KEY, Scheme, read_scheme
 from nnunet_axial.brats.splits import group_by_patient
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.outputs import some_of
 from nnunet_axial.evaluation.pairing import PairedCase, pair_cases
 from nnunet_axial.folders import Root
-from nnunet_axial.recipes.plans import resolve
+from nnunet_axial.recipes.plans import BOOKKEEPING, resolve
 from nnunet_axial.storage import read_json
+from nnunet_axial.terminal import some_of
 
 ENDING = ".nii.gz"
 REFERENCE_FOLDERS: dict[Root, str] = {"nnUNet_preprocessed": "gt_segmentations", "nnUNet_raw": "labelsTr"}
 PLAIN_EDITIONS = ("2021", "2024", "2024-ped", "2024-men-rt")
-BOOKKEEPING = ("inherits_from", "next_stage", "median_image_size_in_voxels", "recipe.format_version")
 DEBUG_SETTINGS = (
     "num_epochs", "num_iterations_per_epoch", "initial_lr", "weight_decay", "oversample_foreground_percent",
     "enable_deep_supervision", "device", "gpu_name", "torch_version",
@@ -28,7 +27,7 @@ DEBUG_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Run:
+class Results:
     folder: Path
     plans: Mapping[str, Any]
     scheme: Scheme
@@ -103,7 +102,8 @@ class Run:
                 found[key] = " / ".join(values)
         if found.get("configuration") in self.plans.get("configurations", ()):
             found |= _flatten(resolve(self.plans, found["configuration"]))
-        return {key.replace("arch_kwargs.", ""): found[key] for key in found if key not in BOOKKEEPING}
+        hidden = {*BOOKKEEPING, "recipe.format_version"}
+        return {key.replace("arch_kwargs.", ""): found[key] for key in found if key not in hidden}
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
@@ -122,7 +122,7 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_run(folder: Path) -> Run:
+def read_results(folder: Path) -> Results:
     if not folder.exists():
         raise InputError(f"{folder} does not exist.")
     folder = Path(os.path.abspath(folder))
@@ -153,8 +153,10 @@ def read_run(folder: Path) -> Run:
     dataset = _read_mapping(folder / "dataset.json")
     scheme = read_scheme(dataset, folder / "dataset.json")
     same_scans = dataset.get(DATASET_KEY, {}).get("same_scans", [])
-    return Run(folder, _read_mapping(folder / "plans.json"), scheme, same_scans, fold_of)
+    return Results(folder, _read_mapping(folder / "plans.json"), scheme, same_scans, fold_of)
 
 
-def patients_of(case_ids: Collection[str], runs: Collection[Run]) -> list[list[str]]:
-    return group_by_patient(case_ids, [twins for run in runs for twins in run.same_scans])
+def patients_of(case_ids: Collection[str], runs: Collection[Results]) -> dict[str, str]:
+    """For each case, the first case of its patient."""
+    groups = group_by_patient(case_ids, [twins for run in runs for twins in run.same_scans])
+    return {case: group[0] for group in groups for case in group}

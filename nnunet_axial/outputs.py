@@ -2,8 +2,7 @@
 
 import csv
 import io
-from collections.abc import Collection, Iterable
-from itertools import islice
+from collections.abc import Iterable
 from pathlib import Path
 
 from nnunet_axial.errors import InputError
@@ -36,7 +35,3 @@ def csv_text(rows: Iterable[Iterable[str | float]]) -> str:
         for row in rows
     )
     return text.getvalue()
-
-
-def some_of(names: Collection[str], limit: int = 10) -> str:
-    return ", ".join(islice(names, limit)) + (f" and {len(names) - limit} more" if len(names) > limit else "")
