@@ -84,6 +84,12 @@ def rows(device: str, sizes: list[str], folder: Path) -> Iterator[tuple[str, Job
             once, ours = predict(size, "nnunet", "--disable_tta", stock=True), "`nnunet-axial predict`"
             with_ours = predict(size, "aabts", "--disable_tta", stock=True)
             yield f"`nnUNetv2_predict` with our model, {scan}, no mirroring", once, with_ours, "2.5"
+            yield (
+                f"`nnUNetv2_predict` with our model, {scan}",
+                stock,
+                predict(size, "aabts", stock=True),
+                "2.5",
+            )
             yield f"{ours}, {scan}, no mirroring", once, predict(size, "aabts", "--no-mirroring"), "3"
             yield (
                 f"{ours}, stock model, {scan}, no mirroring",

@@ -15,7 +15,7 @@ from benchmarks.fixtures import SIZES, make_trainer
 from nnunet_axial.inference.architectures import build_network
 from nnunet_axial.inference.devices import reuse_freed_memory
 from nnunet_axial.inference.tiling import Tiling
-from nnunet_axial.networks import aabts, lgmsu
+from nnunet_axial.networks import aabts, folding, lgmsu
 from nnunet_axial.recipes.variants import VARIANTS
 from nnunet_axial.training.losses import SegmentationLoss
 from nnunet_axial.training.optimisers import make_optimizer
@@ -44,7 +44,7 @@ def timed(
 
 def without_channels_last(network: torch.nn.Module) -> None:
     network.to(memory_format=torch.contiguous_format)
-    for module in (aabts, lgmsu):
+    for module in (aabts, folding, lgmsu):
         mock.patch.object(module, "channels_last", torch.Tensor.contiguous).start()
 
 

@@ -1,5 +1,6 @@
 """`nnunet-axial predict`."""
 
+import gc
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -38,9 +39,14 @@ def predict(
     device: DeviceOption = None,
 ) -> None:
     """Segment cases with our models or stock nnU-Net's, in the labels of their BraTS edition."""
+    # Imports make no garbage, but Python would spend a second looking for it, and another as it exits.
+    gc.disable()
     from nnunet_axial.brats.cases import refuse_faults
     from nnunet_axial.inference.batch import VOLUMES, predict_folder
     from nnunet_axial.inference.predictor import Predictor
+
+    gc.freeze()
+    gc.enable()
 
     predictor = Predictor(
         model, folds=fold or (), checkpoint=checkpoint, device=device, mirroring=mirroring, fast=fast,

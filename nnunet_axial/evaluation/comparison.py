@@ -30,6 +30,8 @@ class Contender:
     """Shape (cases, columns)."""
     differences: list[Difference]
     """From the baseline, for each column. The baseline has none."""
+    overall: Difference | None
+    """The same for the first metric's mean over regions. It has an interval, but is not among the tests."""
     run: Results | None = None
     paired: list[PairedCase] = field(default_factory=list)
     epochs: list[list[Epoch]] = field(default_factory=list)
@@ -107,11 +109,11 @@ def compare_runs(
     columns = _shared_columns(tables, metrics, notes)
     values = [table.values(cases, columns) for table in tables.values()]
     patient_of = patients_of(cases, runs.values())
-    differences = paired_differences(
-        np.hstack([other - values[0] for other in values[1:]]),
-        [patient_of[case] for case in cases],
-        max(map(_rounding_error, values)),
-    )
+    patients, changes = [patient_of[case] for case in cases], [other - values[0] for other in values[1:]]
+    differences = paired_differences(np.hstack(changes), patients, max(map(_rounding_error, values)))
+    of_first_metric = [metric == columns[0][1] for _, metric in columns]
+    means = np.column_stack([change[:, of_first_metric].mean(axis=1) for change in changes])
+    overall = [None, *paired_differences(means, patients)]
 
     contenders = []
     for number, name in enumerate(names):
@@ -122,8 +124,12 @@ def compare_runs(
                 parameters = count_parameters(run.folder)
         folds = sorted({run.fold_of[case] for case in cases}) if run else []
         epochs = [read_epochs(run.folder / f"fold_{fold}") for fold in folds if run]
-        contenders.append(Contender(name, values[number], own, run, paired.get(name, []), epochs, parameters))
-    return Comparison(contenders, cases, len(set(patient_of.values())), columns, title, notes)
+        contenders.append(
+            Contender(
+                name, values[number], own, overall[number], run, paired.get(name, []), epochs, parameters
+            )
+        )
+    return Comparison(contenders, cases, len(set(patients)), columns, title, notes)
 
 
 def _short_names(sources: Sequence[Path]) -> list[str]:

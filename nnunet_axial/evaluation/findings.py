@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnunet_axial.evaluation.comparison import Comparison, Contender
-from nnunet_axial.evaluation.metrics import METRICS
+from nnunet_axial.evaluation.metrics import METRICS, Metric
 from nnunet_axial.evaluation.statistics import ALPHA, Difference, fewest_patients
 from nnunet_axial.evaluation.tables import Column
 
@@ -50,6 +50,8 @@ def _main_change(comparison: Comparison, contender: Contender) -> str:
     changes = []
     for region, column in comparison.regions_of(name).items():
         changes.append(f"{region} {METRICS[name].format_change(contender.differences[column])}")
+    if contender.overall and len(changes) > 1:
+        changes.append(f"their mean {METRICS[name].format_change(contender.overall)}")
     return f"Mean change in {METRICS[name].heading}: {'; '.join(changes)}."
 
 
@@ -105,6 +107,11 @@ def method(comparison: Comparison) -> str:
     )
 
 
+def _mean_and_spread(values: np.ndarray, metric: Metric) -> str:
+    spread = f" ± {metric.format(values.std(ddof=1))}" if len(values) > 1 else ""
+    return metric.format(values.mean()) + spread
+
+
 def summary_tables(comparison: Comparison) -> list[Table]:
     """One row for each run, as a paper has it."""
     tables = []
@@ -113,15 +120,18 @@ def summary_tables(comparison: Comparison) -> list[Table]:
         for contender in comparison.contenders:
             rows.append([contender.name])
             for column in regions.values():
-                values = contender.values[:, column]
-                spread = f" ± {metric.format(values.std(ddof=1))}" if len(values) > 1 else ""
                 mark = MARKS[outcome(contender.differences[column], name)] if contender.differences else ""
-                rows[-1].append(f"{metric.format(values.mean())}{spread} {mark}".strip())
+                rows[-1].append(f"{_mean_and_spread(contender.values[:, column], metric)} {mark}".strip())
+            if len(regions) > 1:
+                rows[-1].append(
+                    _mean_and_spread(contender.values[:, [*regions.values()]].mean(axis=1), metric)
+                )
         caption = (
             f"{metric.heading}: mean ± standard deviation over cases (n = {len(comparison.cases)}). "
             f"Established against the first row: {MARKS[BETTER]} better, {MARKS[WORSE]} worse."
         )
-        tables.append(Table(caption, ["Model", *regions], [rows], "l" * (1 + len(regions))))
+        header = ["Model", *regions, *["Mean"] * (len(regions) > 1)]
+        tables.append(Table(caption, header, [rows], "l" * len(header)))
     return tables
 
 

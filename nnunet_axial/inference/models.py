@@ -13,6 +13,7 @@ from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 from nnunetv2.utilities.label_handling.label_handling import LabelManager, determine_num_input_channels
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from nnunet_axial.errors import InputError
 from nnunet_axial.inference.architectures import build_network
@@ -138,6 +139,15 @@ def load_model(
     )
 
 
+class _WithoutRandomWeights(TorchFunctionMode):
+    """Drawing weights that a checkpoint then replaces takes longer than loading it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.kaiming_uniform_, Tensor.normal_):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
 def _empty_network(
     trainer: str,
     plans: PlansManager,
@@ -148,11 +158,11 @@ def _empty_network(
 ) -> nn.Module:
     outputs = labels.num_segmentation_heads
     # Known trainers need no search, which imports all of nnU-Net's and takes seconds.
-    if trainer == "nnUNetTrainer":
-        return build_network(StockRecipe(), configuration.configuration, channels, outputs, False)
-    if trainer in RECIPES:
-        recipe = read_recipe(RECIPES[trainer], configuration.configuration, path.parents[1] / "plans.json")
-        return build_network(recipe, configuration.configuration, channels, outputs, False)
+    if trainer == "nnUNetTrainer" or trainer in RECIPES:
+        entries, source = configuration.configuration, path.parents[1] / "plans.json"
+        recipe = read_recipe(RECIPES[trainer], entries, source) if trainer in RECIPES else StockRecipe()
+        with _WithoutRandomWeights():
+            return build_network(recipe, entries, channels, outputs, False)
     try:
         found = recursive_find_trainer_class_by_name(trainer)
     except RuntimeError as error:

@@ -1,7 +1,8 @@
 """AABTS-Net: a U-Net with axial attention where the skips meet the decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nnunet_axial.networks.attention import AxialAttention
+from nnunet_axial.networks.folding import upsample_and_convolve
 from nnunet_axial.networks.tuning import Precision, channels_last, mixed_precision, use_channels_last
 
 AUXILIARY_HEADS = 3
@@ -26,8 +28,8 @@ class AabtsOptions:
     activation_checkpointing: bool = False
 
 
-def _run(module: nn.Module, x: Tensor, recompute: bool) -> Tensor:
-    return checkpoint(module, x, use_reentrant=False) if recompute and module.training else module(x)
+def _run(layers: Callable[..., Tensor], *inputs: Tensor, recompute: bool) -> Tensor:
+    return checkpoint(layers, *inputs, use_reentrant=False) if recompute else layers(*inputs)
 
 
 class AabtsDecoder(nn.Module):
@@ -52,19 +54,29 @@ class AabtsDecoder(nn.Module):
                     self.stages[index] = _convolutions(encoder, level, len(self.stages[index].convs))
 
     def forward(self, skips: list[Tensor]) -> Tensor | list[Tensor]:
-        recompute = self.options.activation_checkpointing
+        run = partial(_run, recompute=self.options.activation_checkpointing and self.training)
         x, outputs = skips.pop(), []
         for index, (upsample, convolutions) in enumerate(zip(self.transpconvs, self.stages, strict=True)):
-            name = str(index)
-            x = upsample(x)
-            if name in self.attention:
-                x = _run(self.attention[name], x, recompute)
-            adds = name in self.attention and self.options.fusion == "add"
-            x = x + skips.pop() if adds else torch.cat([x, skips.pop()], 1)  # eq. 8
-            x = _run(convolutions, x, recompute)
+            name, skip = str(index), skips.pop()
+            if not skips:
+                x = run(self._full_size_stage, x, skip)
+            elif name in self.attention:
+                x = run(self.attention[name], upsample(x))
+                x = x + skip if self.options.fusion == "add" else torch.cat([x, skip], 1)  # eq. 8
+                x = run(convolutions, x)
+            else:
+                x = run(convolutions, torch.cat([upsample(x), skip], 1))
             if name in self.seg_layers and (self.deep_supervision or not skips):
                 outputs.append(self.seg_layers[name](x).to(upsample.weight.dtype))
         return outputs[::-1] if self.deep_supervision else outputs[-1]
+
+    def _full_size_stage(self, coarse: Tensor, skip: Tensor) -> Tensor:
+        first, *blocks = self.stages[-1].convs
+        convolution, *after_convolution = first.all_modules
+        x = upsample_and_convolve(self.transpconvs[-1], convolution, coarse, skip)
+        for layer in (*after_convolution, *blocks):
+            x = layer(x)
+        return x
 
 
 def _strided(size: Sequence[int], stride: int | Sequence[int]) -> list[int]:
@@ -101,6 +113,6 @@ class AabtsNet(nn.Module):
             if getattr(self.encoder, "stem", None) is not None:
                 x = self.encoder.stem(x)
             for stage in self.encoder.stages:
-                x = _run(stage, x, self.options.activation_checkpointing)
+                x = _run(stage, x, recompute=self.options.activation_checkpointing and self.training)
                 skips.append(x)
             return self.decoder(skips)

@@ -71,6 +71,12 @@ def test_two_results_folders_give_a_whole_report(cli, raw, tmp_path, monkeypatch
         [after.mean(), np.median(after), (after - before).mean(), 2 / 2**12]
     )
     both = sum(contender.values[:, :3].sum(axis=1) for contender in compare_runs([stock, ours]).contenders)
+    means = [
+        np.array([np.mean([case[r, "dice"] for r in ("WT", "TC", "ET")]) for case in scores.values()])
+        for scores in (evaluate_folders(run, raw).table.scores for run in (stock, ours))
+    ]
+    assert f"their mean {(means[1] - means[0]).mean():+.4f} (95% CI +" in outcome.output
+    assert f"{means[1].mean():.4f} ± {means[1].std(ddof=1):.4f}" in page
     assert f"Worst case, BraTS2021_{both.argmin():05d}" in page
     assert f"Best case, BraTS2021_{both.argmax():05d}" in page
 

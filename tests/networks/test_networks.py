@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from nnunet_axial.inference.architectures import build_network
+from nnunet_axial.networks.folding import upsample_and_convolve
 from nnunet_axial.networks.lgmsu import _convolve_with_image, logit_of_mean
 from nnunet_axial.networks.norm import InstanceNorm
 from nnunet_axial.recipes.settings import AabtsRecipe, LgmsuRecipe, StockRecipe
@@ -170,3 +171,24 @@ def test_the_folded_multi_scale_input_equals_two_convolutions(channels):
     parameters = [*widening.parameters(), *main.parameters()]
     results = [(y, *torch.autograd.grad(y.square().sum(), parameters)) for y in (found, expected)]
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    ("stride", "kernel"),
+    [((2, 2, 2), (3, 3, 3)), ((1, 2, 2), (1, 3, 3)), ((2, 1, 2), (1, 3, 5)), ((2, 2), (3, 3))],
+)
+def test_the_folded_upsampling_equals_its_two_layers(stride, kernel, bias):
+    transposed, plain = (
+        (nn.ConvTranspose3d, nn.Conv3d) if len(stride) == 3 else (nn.ConvTranspose2d, nn.Conv2d)
+    )
+    upsampling = transposed(5, 3, stride, stride, bias=bias).double()
+    convolution = plain(7, 2, kernel, padding=[length // 2 for length in kernel], bias=bias).double()
+    coarse = torch.randn(2, 5, *(3, 4, 2)[: len(stride)], dtype=torch.float64, requires_grad=True)
+    skip = torch.randn(2, 4, *upsampling(coarse).shape[2:], dtype=torch.float64, requires_grad=True)
+    found = upsample_and_convolve(upsampling, convolution, coarse, skip)
+    expected = convolution(torch.cat([upsampling(coarse), skip], 1))
+    inputs = [coarse, skip, *upsampling.parameters(), *convolution.parameters()]
+    torch.testing.assert_close(
+        *[(y, *torch.autograd.grad(y.square().sum(), inputs)) for y in (found, expected)]
+    )
