@@ -113,7 +113,7 @@ def flat_forward(device: str, variant: str, batch: int) -> list[float]:
 
 def flat_step(device: str, is_plain: bool) -> list[float]:
     network, recipe = flat_network(device, "lgmsu", is_plain, True)
-    optimizer = make_optimizer(recipe, network.parameters())
+    optimizer = make_optimizer(recipe, network)
     loss = SegmentationLoss(recipe.loss, (0, 0.25, 0.25, 0.25, 0.25), 1, True)
     images = torch.randn(4, 4, *SLICE, device=device)
 

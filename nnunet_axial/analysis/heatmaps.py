@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nnunet_axial.brats.cases import Scan
 from nnunet_axial.errors import InputError
 from nnunet_axial.inference.predictor import Predictor
+from nnunet_axial.networks.attention import ResidualAxialAttention
 from nnunet_axial.networks.lgmsu import ATTENTION_KINDS
 from nnunet_axial.networks.resizing import upsample
 from nnunet_axial.storage import atomic_write
@@ -31,7 +32,8 @@ def heat_maps(predictor: Predictor, scan: Scan) -> tuple[np.ndarray, list[HeatMa
     """The last channel's slice with the most predicted tumour, and its maps from fine to coarse."""
     model = predictor.models[0]
     network, patch_size = model.networks[0], model.configuration.patch_size
-    modules = [module for module in network.modules() if type(module) in ATTENTION_KINDS.values()]
+    kinds = {*ATTENTION_KINDS.values(), ResidualAxialAttention}
+    modules = [module for module in network.modules() if type(module) in kinds]
     if not modules:
         raise InputError(f"{predictor.folders[0]} has no attention module.")
     data, _ = predictor.prepare(scan.channels, scan.spacing_mm)[0]

@@ -12,7 +12,7 @@ from dynamic_network_architectures.initialization.weight_init import InitWeights
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nnunet_axial.networks.attention import AxialAttention
+from nnunet_axial.networks.attention import AxialAttention, ResidualAxialAttention
 from nnunet_axial.networks.folding import upsample_and_convolve
 from nnunet_axial.networks.tuning import Precision, channels_last, mixed_precision, use_channels_last
 
@@ -23,6 +23,7 @@ AUXILIARY_HEADS = 3
 class AabtsOptions:
     attention_levels: int = 4
     fusion: Literal["add", "concat"] = "add"
+    attention_form: Literal["paper", "residual"] = "paper"
     deep_supervision: bool = True
     precision: Precision = "auto"
     activation_checkpointing: bool = False
@@ -42,6 +43,7 @@ class AabtsDecoder(nn.Module):
         self.transpconvs, self.stages = unet.decoder.transpconvs, unet.decoder.stages
         self.seg_layers, self.attention = nn.ModuleDict(), nn.ModuleDict()
         encoder = unet.encoder
+        attention = AxialAttention if options.attention_form == "paper" else ResidualAxialAttention
         sizes = list(accumulate(encoder.strides, _strided, initial=list(patch_size)))[1:]
         for index, level in enumerate(reversed(range(len(self.stages)))):
             channels = encoder.output_channels[level]
@@ -49,7 +51,7 @@ class AabtsDecoder(nn.Module):
                 self.seg_layers[str(index)] = unet.decoder.seg_layers[index]
             if 1 <= level <= options.attention_levels:
                 heads, head_width = 2 * 2**level, 8 * 2**level
-                self.attention[str(index)] = AxialAttention(channels, sizes[level], heads, head_width, True)
+                self.attention[str(index)] = attention(channels, sizes[level], heads, head_width, True)
                 if options.fusion == "add":
                     self.stages[index] = _convolutions(encoder, level, len(self.stages[index].convs))
 

@@ -5,6 +5,7 @@ Every kind is made as `Kind(channels, size, heads, head_width, positions)`, maps
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ class AxialAttention(nn.Module):
     def __init__(self, channels: int, size: Sequence[int], heads: int, head_width: int, positions: bool):
         super().__init__()
         self.positions = position_tables(channels, size, positions)
-        self.axes = nn.ModuleList(SelfAttention(channels, heads, head_width) for _ in size)
+        self.axes: Any = nn.ModuleList(SelfAttention(channels, heads, head_width) for _ in size)
 
     def forward(self, features: Tensor) -> Tensor:
         x = self.positions(features.movedim(1, -1))
@@ -31,9 +32,31 @@ class AxialAttention(nn.Module):
         return features + x.movedim(-1, 1)  # eq. 7
 
     def silence(self) -> None:
-        """Zero the last projection, so that the module returns its input until it has learned."""
-        for parameter in self.axes[-1].get_submodule("output").parameters():
-            nn.init.zeros_(parameter)
+        """Make a new module return its input until it has learned."""
+        self.axes[-1].silence()
+
+
+class ResidualAxialAttention(AxialAttention):
+    """Each axis adds to its input, so three averages in a row cannot blur every voxel into one value.
+
+    It starts as the identity, with each voxel attending to those that resemble it.
+    """
+
+    def __init__(self, channels: int, size: Sequence[int], heads: int, head_width: int, positions: bool):
+        super().__init__(channels, size, heads, head_width, positions)
+        with torch.no_grad():
+            for table in self.positions.parameters():
+                table.mul_(0.3)  # the three together then weigh less than the features
+            for attention in self.axes:
+                attention.key.weight.copy_(attention.query.weight.mul_(1.5))
+                attention.silence()
+
+    def forward(self, features: Tensor) -> Tensor:
+        x = features.movedim(1, -1)
+        for axis, attention in enumerate(self.axes, start=1):
+            normalised = self.positions(F.rms_norm(x, x.shape[-1:], eps=1e-6))
+            x = x + attention(normalised.movedim(axis, -2)).movedim(-2, axis)
+        return x.movedim(-1, 1)
 
 
 class FullAttention(nn.Module):

@@ -42,3 +42,7 @@ class SelfAttention(nn.Module):
         )
         mixed = attend(query, key, value, None if mask is None else mask.to(query.dtype))
         return self.output(mixed.transpose(1, 2).flatten(2)).view(x.shape)
+
+    def silence(self) -> None:
+        for parameter in self.output.parameters():
+            nn.init.zeros_(parameter)

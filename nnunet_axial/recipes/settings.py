@@ -23,8 +23,8 @@ Size = Annotated[
     BeforeValidator(_listed),
     Field(min_length=2, max_length=3),
 ]
-Optimizer = Literal["adam", "sgd", "rmsprop"]
-Schedule = Literal["poly", "plateau"]
+Optimizer = Literal["adam", "sgd", "rmsprop", "muon"]
+Schedule = Literal["poly", "plateau", "linear"]
 Augmentation = Literal["aabts", "lgmsu", "nnunet", "none"]
 LossName = Literal["dice-bce", "dice", "focal", "dice-ce"]
 
@@ -65,13 +65,15 @@ class TunedRecipe(Recipe):
     """What both of our networks take."""
 
     optimizer: Optimizer = "adam"
-    """sgd has nnU-Net's Nesterov momentum of 0.99, and rmsprop a momentum of 0.9."""
+    """sgd has nnU-Net's Nesterov momentum of 0.99, and rmsprop and muon a momentum of 0.9."""
     learning_rate: Positive = 1e-4
-    """At the start of the run."""
+    """At the start of the run, after any warm-up."""
     weight_decay: Annotated[float, Field(ge=0)] = 3e-5
-    """Added to the gradient."""
+    """Added to the gradient. muon shrinks the hidden layers' weights by it directly."""
     schedule: Schedule = "poly"
-    """poly: (1 - epoch/epochs)^0.9. plateau: halve after four epochs with no better Dice."""
+    """poly: (1 - epoch/epochs)^0.9. linear: to 0, step by step. plateau: halve after 4 epochs of no gain."""
+    warmup: Annotated[float, Field(ge=0, le=1)] = 0
+    """The share of the run over which the learning rate first rises."""
     loss: LossName = "dice-bce"
     """dice-bce becomes dice-ce on exclusive labels. focal needs regions, and dice-ce exclusive labels."""
     positive_weight: Annotated[tuple[Positive, ...], BeforeValidator(_listed), Field(min_length=1)] = (1.0,)
@@ -80,6 +82,8 @@ class TunedRecipe(Recipe):
     """Whose augmentation to use. none still mirrors."""
     attention_levels: Annotated[int, Field(ge=0, le=4)] = 4
     """Levels with attention: AABTS-Net's finest below full size, LGMSU-Net's deepest."""
+    attention_rate: Positive = 1
+    """The attention's learning rate, as a share of the other layers'."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto: fp16 on CUDA, bf16 on a CPU that has it, otherwise fp32."""
 
@@ -90,6 +94,10 @@ class AabtsRecipe(TunedRecipe):
     epochs: Count = 300
     fusion: Literal["add", "concat"] = "add"
     """How the skip joins the attention's output."""
+    attention_form: Literal["paper", "residual"] = "paper"
+    """residual: each axis reads a normalised input, and adds to it."""
+    output_bias: Annotated[float, Field(ge=-20, le=20)] = 0
+    """Where the tumour's logits start."""
     deep_supervision: bool = True
     """Train up to three auxiliary heads."""
     activation_checkpointing: bool = False

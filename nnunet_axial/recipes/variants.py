@@ -1,4 +1,4 @@
-"""The named variants: both papers' networks, and each row of their ablations."""
+"""The named variants: both papers' networks, each row of their ablations, and a recipe for short runs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,11 @@ def _lgmsu(description: str, **changes: Any) -> Variant:
 _BASELINE = {"attention_levels": 0, "deep_supervision": False}
 _ONE_SCALE = {"multi_scale_input": False, "multi_scale_output": False}
 _NNUNET_TRAINING = {"optimizer": "sgd", "learning_rate": 1e-2, "epochs": 1000, "augmentation": "nnunet"}
+_QUICK = {
+    "epochs": 10, "optimizer": "muon", "learning_rate": 1e-2, "weight_decay": 0.3, "schedule": "linear",
+    "warmup": 0.05, "output_bias": -4, "fusion": "concat", "attention_form": "residual",
+    "attention_rate": 0.3,
+}  # fmt: skip
 
 DEFAULT_VARIANT = "aabts"
 VARIANTS = {
@@ -30,6 +35,8 @@ VARIANTS = {
     "aabts": _aabts("AABTS-Net as published"),
     "aabts-concat": _aabts("AABTS-Net with the skip concatenated", fusion="concat"),
     "aabts-nnunet": _aabts("AABTS-Net trained as nnU-Net trains", **_NNUNET_TRAINING),
+    "aabts-quick": _aabts("AABTS-Net, changed to learn in a short run", **_QUICK),
+    "baseline-quick": _aabts("aabts-quick without attention", **_QUICK, attention_levels=0),
     "baseline": _aabts("AABTS Table 5: the U-Net alone", **_BASELINE),
     "baseline-aam": _aabts("AABTS Table 5: with attention", deep_supervision=False),
     "baseline-ds": _aabts("AABTS Table 5: with deep supervision", attention_levels=0),

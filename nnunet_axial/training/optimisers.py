@@ -1,47 +1,89 @@
-"""Optimisers, and learning rates that need no state of their own and so survive any resume."""
-
-import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+"""The optimisers that a recipe can name."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from nnunet_axial.networks.tuning import compute_dtype
 from nnunet_axial.recipes.settings import TunedRecipe
 
-PLATEAU_EPOCHS = 4
+MUON_MOMENTUM, MUON_SQUARES_MOMENTUM = 0.9, 0.99
+NARROWEST_MATRIX = 5  # a layer with fewer inputs or outputs reads the scan or writes the logits
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
 
-def make_optimizer(recipe: TunedRecipe, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+def make_optimizer(recipe: TunedRecipe, network: nn.Module) -> torch.optim.Optimizer:
+    """A group's `rate_share` says how much of the schedule's learning rate it gets."""
+    by_share: dict[float, list[Tensor]] = {}
+    for name, weight in network.named_parameters():
+        by_share.setdefault(recipe.attention_rate if ".attention." in name else 1, []).append(weight)
+    groups = [{"params": weights, "rate_share": share} for share, weights in by_share.items()]
     rate, decay = recipe.learning_rate, recipe.weight_decay
     if recipe.optimizer == "adam":
-        return torch.optim.Adam(parameters, rate, weight_decay=decay, fused=True)
+        return torch.optim.Adam(groups, rate, weight_decay=decay, fused=True)
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(
-            parameters, rate, momentum=0.99, weight_decay=decay, nesterov=True, foreach=True
-        )
-    return torch.optim.RMSprop(parameters, rate, weight_decay=decay, momentum=0.9)
+        return torch.optim.SGD(groups, rate, momentum=0.99, weight_decay=decay, nesterov=True, foreach=True)
+    if recipe.optimizer == "rmsprop":
+        return torch.optim.RMSprop(groups, rate, weight_decay=decay, momentum=0.9)
+    hidden = {
+        weight
+        for name, weight in network.named_parameters()
+        if name.endswith("weight") and weight.ndim > 1 and min(weight.shape[:2]) >= NARROWEST_MATRIX
+    }
+    return Muon(
+        groups, rate, decay, hidden, compute_dtype(next(network.parameters()).device, recipe.precision)
+    )
 
 
-def learning_rate(recipe: TunedRecipe, epoch: int, dice_so_far: Sequence[float]) -> float:
-    if recipe.schedule == "poly":
-        return recipe.learning_rate * (1 - epoch / recipe.epochs) ** 0.9
-    rate, best, waited = recipe.learning_rate, -math.inf, 0
-    for dice in dice_so_far[:epoch]:
-        best, waited = (dice, 0) if dice > best else (best, waited + 1)
-        if waited == PLATEAU_EPOCHS:
-            rate, waited = rate / 2, 0
-    return rate
+def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keep the singular vectors, and move the singular values close to 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T, dtype).T
+    linear, cubic, quintic = NEWTON_SCHULZ
+    x = (matrix / (matrix.norm() + 1e-12)).to(dtype)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    return x
 
 
-@dataclass
-class Schedule:
-    """What nnU-Net steps with the number of each epoch that starts."""
+class Muon(torch.optim.Optimizer):
+    """Hidden layers move along their orthogonalised momentum, and all else as under Adam.
 
-    optimizer: torch.optim.Optimizer
-    recipe: TunedRecipe
-    dice_so_far: Callable[[], Sequence[float]]
+    PyTorch's own Muon takes neither convolutions nor vectors.
+    """
 
-    def step(self, epoch: int) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.recipe, epoch, self.dice_so_far())
+    def __init__(
+        self, groups: list[dict], rate: float, weight_decay: float, hidden: set[Tensor], dtype: torch.dtype
+    ) -> None:
+        super().__init__(groups, {"lr": rate, "weight_decay": weight_decay})
+        self.hidden, self.dtype = hidden, dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                state = self.state[weight]
+                if not state:
+                    state["momentum"] = torch.zeros_like(weight)
+                state["momentum"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
+                if weight in self.hidden:
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    self._orthogonal_step(weight, state, group["lr"])
+                else:
+                    self._adam_step(weight, state, group["lr"])
+
+    def _orthogonal_step(self, weight: Tensor, state: dict, rate: float) -> None:
+        assert weight.grad is not None
+        # Nesterov's look-ahead. With the channels last, a kernel flattens without a copy.
+        ahead = weight.grad.lerp(state["momentum"], MUON_MOMENTUM).movedim(1, -1)
+        direction = orthogonalise(ahead.flatten(1), self.dtype)
+        as_large_as_adams = 0.2 * max(direction.shape) ** 0.5
+        weight.movedim(1, -1).sub_(direction.reshape(ahead.shape), alpha=rate * as_large_as_adams)
+
+    def _adam_step(self, weight: Tensor, state: dict, rate: float) -> None:
+        assert weight.grad is not None
+        steps = state["steps"] = state.get("steps", 0) + 1
+        squares = state["squares"] = state["squares"] if steps > 1 else torch.zeros_like(weight)
+        squares.lerp_(weight.grad.square(), 1 - MUON_SQUARES_MOMENTUM)
+        spread = (squares / (1 - MUON_SQUARES_MOMENTUM**steps)).sqrt_().add_(1e-8)
+        weight.addcdiv_(state["momentum"], spread, value=-rate / (1 - MUON_MOMENTUM**steps))

@@ -15,9 +15,10 @@ from nnunet_axial.networks.tuning import compute_dtype
 from nnunet_axial.training.augmentation import Batch, BatchMaker
 from nnunet_axial.training.geometry import WarpDrawer
 from nnunet_axial.training.losses import SegmentationLoss
-from nnunet_axial.training.optimisers import Schedule, make_optimizer
+from nnunet_axial.training.optimisers import make_optimizer
 from nnunet_axial.training.safe_trainer import SafeTrainer
 from nnunet_axial.training.samples import Batches, Sample, load_batches
+from nnunet_axial.training.schedules import Schedule, learning_rate
 
 GRADIENT_NORM_LIMIT = 12
 
@@ -44,10 +45,12 @@ class TunedTrainer(SafeTrainer):
         super().initialize()
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, Schedule]:
-        optimizer = make_optimizer(self.recipe, self.network.parameters())
-        return optimizer, Schedule(
-            optimizer, self.recipe, lambda: self.logger.get_value("mean_fg_dice", None)
-        )
+        def rate_at(epoch: int, step: int) -> float:
+            length, dice = self.num_iterations_per_epoch, self.logger.get_value("mean_fg_dice", None)
+            return learning_rate(self.recipe, epoch * length + step, length, dice)
+
+        optimizer = make_optimizer(self.recipe, self.network)
+        return optimizer, Schedule(optimizer, rate_at)
 
     def _build_loss(self) -> nn.Module:
         labels, recipe = self.label_manager, self.recipe
@@ -113,6 +116,7 @@ class TunedTrainer(SafeTrainer):
         scaler.scale(loss).backward()
         scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self.network.parameters(), GRADIENT_NORM_LIMIT)
+        self.lr_scheduler.before_update()
         scaler.step(self.optimizer)
         scaler.update()
         if loss.is_cpu and not self.grad_scaler and not loss.isfinite():  # here it costs nothing to look

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnunet_axial.networks.attention import AxialAttention, ShiftedWindowAttention
+from nnunet_axial.networks.attention import AxialAttention, ResidualAxialAttention, ShiftedWindowAttention
 from nnunet_axial.networks.deformable import POINTS, AxialDeformableAttention, DeformableAttention
 from nnunet_axial.networks.lgmsu import ATTENTION_KINDS
 from nnunet_axial.networks.positions import PositionTables
@@ -75,6 +75,22 @@ def assert_same_as_loop(module, size, loop):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("size", [(2, 3, 4), (4, 3)])
+def test_residual_attention_starts_as_the_identity_and_adds_each_axis_in_turn(size):
+    module, features = ResidualAxialAttention(4, size, 2, 3, True), torch.randn(1, 4, *size)
+    assert torch.equal(module(features), features)
+
+    def loop(x):
+        for axis, layer in enumerate(module.axes):
+            read = with_positions(x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt(), module.positions)
+            x = x + attention_by_loop(
+                read, layer, lambda p, a=axis: [(*p[:a], i, *p[a + 1 :]) for i in range(size[a])]
+            )
+        return x
+
+    assert_same_as_loop(module, size, loop)
 
 
 @pytest.mark.parametrize("size", [(2, 3, 4), (4, 3)])

@@ -8,9 +8,8 @@ from torchvision.ops import sigmoid_focal_loss
 
 from nnunet_axial.errors import InputError
 from nnunet_axial.inference.architectures import build_network
-from nnunet_axial.recipes.settings import AabtsRecipe, LgmsuRecipe
+from nnunet_axial.recipes.settings import AabtsRecipe
 from nnunet_axial.training.losses import SegmentationLoss
-from nnunet_axial.training.optimisers import learning_rate, make_optimizer
 from tests.tiny import configuration
 
 WEIGHTS = (1, 0.5, 0.25, 0.125)
@@ -112,31 +111,3 @@ def test_two_ranks_with_uneven_batches_equal_one_process(tmp_path, monkeypatch):
         torch.testing.assert_close(
             torch.load(tmp_path / rank), loss_and_gradients(slice(None)), rtol=1e-3, atol=1e-5
         )
-
-
-def test_the_polynomial_schedule():
-    assert learning_rate(AabtsRecipe(), 150, []) == pytest.approx(1e-4 * 0.5**0.9)
-
-
-def test_the_plateau_schedule_is_pytorchs():
-    optimizer = make_optimizer(LgmsuRecipe(), [torch.zeros(1)])
-    reference = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 3, threshold=0, eps=0)
-    history = torch.rand(40).tolist()
-    for epoch, dice in enumerate(history):
-        assert learning_rate(LgmsuRecipe(), epoch, history) == optimizer.param_groups[0]["lr"]
-        reference.step(dice)
-    assert optimizer.param_groups[0]["lr"] < 1e-5 / 4
-
-
-def test_the_fused_optimiser_is_right_on_channels_last_weights():
-    weights = []
-    for make in (
-        lambda p: make_optimizer(AabtsRecipe(weight_decay=0), p),
-        lambda p: torch.optim.Adam(p, 1e-4),
-    ):
-        torch.manual_seed(0)
-        layer = torch.nn.Conv3d(3, 4, 3).to(memory_format=torch.channels_last_3d)
-        layer(torch.randn(1, 3, 5, 5, 5)).square().sum().backward()
-        make(layer.parameters()).step()
-        weights.append(layer.weight)
-    torch.testing.assert_close(*weights, rtol=0, atol=1e-7)

@@ -18,6 +18,8 @@ from nnunetv2.run.run_training import maybe_load_checkpoint
 
 from nnunet_axial.errors import InputError
 from nnunet_axial.inference.checkpoints import read_checkpoint
+from nnunet_axial.recipes.variants import VARIANTS
+from nnunet_axial.training import trainers
 from nnunet_axial.training.local import TRAIN
 from nnunet_axial.training.trainers import AxialAttentionTrainer, LGMSUTrainer
 from tests.tiny import same_weights, weights_in
@@ -136,9 +138,11 @@ def listen_to_interrupts():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore them
 
 
-@both
-def test_a_resume_equals_an_unbroken_run_and_skips_a_damaged_checkpoint(dataset, kind):
-    settings = {"epochs": 3, "checkpoint_minutes": 0}
+@pytest.mark.parametrize("variant", ["aabts", "aabts-quick", "lgmsu"])
+def test_a_resume_equals_an_unbroken_run_and_skips_a_damaged_checkpoint(dataset, variant):
+    recipe = VARIANTS[variant].recipe
+    kind = getattr(trainers, recipe.trainer)
+    settings = recipe.model_dump(exclude_defaults=True) | {"epochs": 3, "checkpoint_minutes": 0}
     unbroken = dataset.train(kind, **settings).network.state_dict()
     shutil.rmtree(dataset.results)
     folder = interrupt_in_epoch(dataset.trainer(kind, **settings), 2)

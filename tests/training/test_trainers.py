@@ -63,6 +63,13 @@ def test_constructing_needs_no_data_and_defaults_to_the_papers(nnunet_folders):
         LGMSUTrainer(make_plans("Dataset900_None"), "3d_fullres", 0, description, CPU)
 
 
+@pytest.mark.parametrize(("target", "biases"), [("regions", [-4, -4, -4]), ("labels", [0, -4, -4, -4])])
+def test_the_output_bias_makes_tumour_unlikely_at_first(make_dataset, target, biases):
+    trainer = make_dataset(count=2, target=target).trainer(output_bias=-4)
+    trainer.on_train_start()
+    assert [head.bias.tolist() for head in trainer.network.decoder.seg_layers.values()] == [biases] * 2
+
+
 def test_a_recipes_patch_size_reaches_stock_prediction(dataset):
     folder = dataset.train(patch_size=[8, 16, 8]).fold_folder.parent
     assert stock_predictor(folder).configuration_manager.patch_size == [8, 16, 8]
