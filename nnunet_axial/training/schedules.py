@@ -51,5 +51,5 @@ class Schedule:
         self.step_in_epoch += 1
 
     def _set_rate(self) -> None:
-        for group in self.optimizer.param_groups:
+        for group in self.optimizer.param_groups:  # those from a checkpoint may name no share
             group["lr"] = self.rate_at(self.epoch, self.step_in_epoch) * group.get("rate_share", 1)
