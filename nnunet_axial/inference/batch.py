@@ -14,7 +14,7 @@ from nnunet_axial.brats.editions import Edition, editions_of, stated_edition
 from nnunet_axial.brats.label_order import label_order
 from nnunet_axial.brats.nifti import encode_volume, label_values_in
 from nnunet_axial.errors import InputError
-from nnunet_axial.inference.overlap import overlapped
+from nnunet_axial.inference.pipelining import overlapped
 from nnunet_axial.inference.predictor import Predictor
 from nnunet_axial.locks import exclusive
 from nnunet_axial.outputs import csv_text, write_text

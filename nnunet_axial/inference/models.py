@@ -21,7 +21,7 @@ from nnunet_axial.inference.checkpoints import read_checkpoint, training_cases_o
 from nnunet_axial.inference.devices import reuse_freed_memory
 from nnunet_axial.inference.screening import predict_fast
 from nnunet_axial.inference.tiling import Tiling
-from nnunet_axial.networks.tuning import channels_last, mixed_precision, use_channels_last
+from nnunet_axial.networks.acceleration import channels_last, mixed_precision, use_channels_last
 from nnunet_axial.recipes.plans import read_recipe
 from nnunet_axial.recipes.settings import RECIPES, StockRecipe
 from nnunet_axial.storage import read_json

@@ -12,9 +12,9 @@ from dynamic_network_architectures.initialization.weight_init import InitWeights
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nnunet_axial.networks.acceleration import Precision, channels_last, mixed_precision, use_channels_last
 from nnunet_axial.networks.attention import AxialAttention, ResidualAxialAttention
 from nnunet_axial.networks.folding import upsample_and_convolve
-from nnunet_axial.networks.tuning import Precision, channels_last, mixed_precision, use_channels_last
 
 AUXILIARY_HEADS = 3
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nnunet_axial.networks.tuning import channels_last, mixed_precision
+from nnunet_axial.networks.acceleration import channels_last, mixed_precision
 
 
 def upsample_and_convolve(upsampling: Any, convolution: Any, coarse: Tensor, skip: Tensor) -> Tensor:

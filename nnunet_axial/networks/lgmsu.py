@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nnunet_axial.networks.acceleration import Precision, channels_last, mixed_precision, use_channels_last
 from nnunet_axial.networks.attention import AxialAttention, FullAttention, ShiftedWindowAttention
 from nnunet_axial.networks.deformable import AxialDeformableAttention, DeformableAttention
 from nnunet_axial.networks.resizing import upsample
-from nnunet_axial.networks.tuning import Precision, channels_last, mixed_precision, use_channels_last
 
 ENCODER_WIDTHS = (64, 128, 256, 512, 512)
 DECODER_WIDTHS = (256, 128, 64, 64)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from nnunet_axial.networks.tuning import compute_dtype
+from nnunet_axial.networks.acceleration import compute_dtype
 from nnunet_axial.recipes.settings import TunedRecipe
 
 MUON_MOMENTUM, MUON_SQUARES_MOMENTUM = 0.9, 0.99
@@ -24,7 +24,7 @@ def make_optimizer(recipe: TunedRecipe, network: nn.Module) -> torch.optim.Optim
         return torch.optim.SGD(groups, rate, momentum=0.99, weight_decay=decay, nesterov=True, foreach=True)
     if recipe.optimizer == "rmsprop":
         return torch.optim.RMSprop(groups, rate, weight_decay=decay, momentum=0.9)
-    hidden = {
+    hidden: set[Tensor] = {
         weight
         for name, weight in network.named_parameters()
         if name.endswith("weight") and weight.ndim > 1 and min(weight.shape[:2]) >= NARROWEST_MATRIX

@@ -20,7 +20,7 @@ from nnunet_axial.inference.checkpoints import CHECKPOINT_KEY, read_checkpoint, 
 from nnunet_axial.inference.devices import reuse_freed_memory
 from nnunet_axial.inference.models import Model
 from nnunet_axial.locks import exclusive
-from nnunet_axial.networks.tuning import use_channels_last
+from nnunet_axial.networks.acceleration import use_channels_last
 from nnunet_axial.recipes.plans import entries_for, read_recipe, resolve
 from nnunet_axial.recipes.settings import Recipe
 from nnunet_axial.storage import read_json, version_stamp, write_json

@@ -11,7 +11,7 @@ from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 from torch import Tensor, distributed, nn
 
 from nnunet_axial.inference.devices import reuse_freed_memory
-from nnunet_axial.networks.tuning import compute_dtype
+from nnunet_axial.networks.acceleration import compute_dtype
 from nnunet_axial.training.augmentation import Batch, BatchMaker
 from nnunet_axial.training.geometry import WarpDrawer
 from nnunet_axial.training.losses import SegmentationLoss

@@ -16,7 +16,7 @@ from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to
 from torch import Tensor, distributed
 
 from nnunet_axial.inference.models import Model, Properties
-from nnunet_axial.inference.overlap import overlapped
+from nnunet_axial.inference.pipelining import overlapped
 
 Scores = dict[str, Any]
 

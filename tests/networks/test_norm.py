@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
+from nnunet_axial.networks.acceleration import channels_last
 from nnunet_axial.networks.norm import InstanceNorm
 from nnunet_axial.networks.resizing import upsample
-from nnunet_axial.networks.tuning import channels_last
 
 sizes = st.lists(st.integers(2, 24), min_size=2, max_size=3)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from nnunet_axial.networks.tuning import use_channels_last
+from nnunet_axial.networks.acceleration import use_channels_last
 from nnunet_axial.recipes.settings import AabtsRecipe, LgmsuRecipe
 from nnunet_axial.training.optimisers import make_optimizer, orthogonalise
 from nnunet_axial.training.schedules import learning_rate
