@@ -24,6 +24,7 @@ class Outcome:
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Run `nnunet-axial ARGUMENTS` in this process."""
+    monkeypatch.setenv("PYTHONSAFEPATH", "")  # the command sets it, which must not outlast the test
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["nnunet-axial", *map(str, arguments)])

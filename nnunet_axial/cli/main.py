@@ -1,5 +1,6 @@
 """The `nnunet-axial` entry point."""
 
+import os
 import sys
 from importlib import import_module
 
@@ -26,6 +27,8 @@ for name in COMMANDS:
 
 
 def main() -> None:
+    # Child processes would import from the working folder, where a user's script may have a library's name.
+    os.environ["PYTHONSAFEPATH"] = "1"
     try:
         app()
     except (InputError, OSError) as error:

@@ -10,6 +10,7 @@ from nnunet_axial.recipes.choices import choose
 from nnunet_axial.recipes.settings import RECIPES
 from nnunet_axial.recipes.variants import VARIANTS
 from nnunet_axial.training import local
+from nnunet_axial.training.preparation import ensure_planned
 from nnunet_axial.training.runs import Run
 from nnunet_axial.training.slurm import TrainingJob
 from nnunet_axial.training.study import prepare_study
@@ -27,6 +28,21 @@ def test_a_study_runs_skips_what_is_finished_and_never_redefines_it(cli, dataset
     assert outcome.code == 1 and "batch_size was 2, now 3" in outcome.output
     assert (dataset.folder / "nnUNetPlans.json").read_text() == plans
     assert json.loads(plans)["configurations"]["aabts"]["inherits_from"] == "3d_fullres"
+
+
+def test_a_script_in_the_working_folder_is_not_taken_for_a_library(cli, dataset, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "statistics.py").write_text("raise SystemExit('the script ran')")
+    outcome = cli("train", 900, *SHORT)
+    assert outcome.code == 0 and "mean validation Dice" in outcome.output, outcome.output
+
+
+def test_planning_works_without_loader_processes(make_dataset, monkeypatch):
+    dataset = make_dataset(count=2)
+    (dataset.folder / "nnUNetPlans.json").unlink()
+    (dataset.folder / "dataset_fingerprint.json").unlink()
+    monkeypatch.setenv("nnUNet_n_proc_DA", "0")
+    assert "3d_fullres" in json.loads(ensure_planned(900, "nnUNetPlans").read_text())["configurations"]
 
 
 @pytest.mark.parametrize(

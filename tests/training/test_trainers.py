@@ -70,6 +70,15 @@ def test_the_output_bias_makes_tumour_unlikely_at_first(make_dataset, target, bi
     assert [head.bias.tolist() for head in trainer.network.decoder.seg_layers.values()] == [biases] * 2
 
 
+def test_a_cpu_run_starts_no_more_threads_than_the_job_has_cores(make_dataset, monkeypatch, request):
+    trainer, threads = make_dataset(count=2).trainer(), torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    torch.set_num_threads(4)
+    trainer.initialize()
+    assert torch.get_num_threads() == 1
+
+
 def test_a_recipes_patch_size_reaches_stock_prediction(dataset):
     folder = dataset.train(patch_size=[8, 16, 8]).fold_folder.parent
     assert stock_predictor(folder).configuration_manager.patch_size == [8, 16, 8]
