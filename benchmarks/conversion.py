@@ -19,8 +19,8 @@ import numpy as np
 
 from nnunet_axial.brats.cases import find_cases
 from nnunet_axial.brats.editions import EDITIONS, candidate_editions
-from nnunet_axial.brats.nifti import read_volume, write_volume
 from nnunet_axial.brats.phantoms import write_phantoms
+from nnunet_axial.data.nifti import read_volume, write_volume
 
 
 def convert(source: Path, work: Path) -> tuple[float, float]:

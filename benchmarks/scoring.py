@@ -19,12 +19,12 @@ from scipy import stats
 
 from nnunet_axial.brats.editions import EDITIONS
 from nnunet_axial.brats.label_files import find_predictions, find_references
-from nnunet_axial.brats.nifti import read_labels, write_labels
 from nnunet_axial.brats.phantoms import write_phantoms
+from nnunet_axial.data.nifti import read_labels, write_labels
 from nnunet_axial.evaluation.evaluate import score_case, score_cases
-from nnunet_axial.evaluation.morphology import components
 from nnunet_axial.evaluation.pairing import PairedCase, pair_cases, scoring_for
-from nnunet_axial.evaluation.statistics import paired_differences
+from nnunet_axial.scoring.morphology import components
+from nnunet_axial.scoring.statistics import paired_differences
 
 # As recorded on two AMD EPYC cores with an older NumPy. They are not run here.
 OFFICIAL_CPU_SECONDS = {"legacy": 3.8, "lesionwise-2023": 3.5, "lesionwise-2024": 65.0}

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nnunet_axial.brats.cases import find_cases, read_case, read_volumes, refuse_faults
+from nnunet_axial.brats.cases import find_cases, read_case, read_volumes
 from nnunet_axial.brats.editions import check_label_values, stated_edition
 from nnunet_axial.brats.filenames import LABELS
-from nnunet_axial.brats.nifti import count_labels
-from nnunet_axial.evaluation.morphology import mask_of
-from nnunet_axial.evaluation.scores import overlap_scores
+from nnunet_axial.data.nifti import count_labels
+from nnunet_axial.errors import refuse_faults
 from nnunet_axial.inference.batch import editions_to_write
 from nnunet_axial.inference.predictor import Predictor
+from nnunet_axial.scoring.morphology import mask_of
+from nnunet_axial.scoring.scores import overlap_scores
 from nnunet_axial.terminal import track
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnunet_axial.brats.editions import MODALITIES, candidate_editions, case_id_in
 from nnunet_axial.brats.filenames import LABELS, STACKED, STACKED_MODALITIES, meaning_of
-from nnunet_axial.brats.nifti import (
+from nnunet_axial.data.nifti import (
     Spacing,
     Volume,
     affine_mismatch,
@@ -17,8 +17,8 @@ from nnunet_axial.brats.nifti import (
     read_volume,
     shape_mismatch,
 )
-from nnunet_axial.brats.sources import nifti_files
-from nnunet_axial.errors import InputError
+from nnunet_axial.data.sources import nifti_files
+from nnunet_axial.errors import CaseError, InputError
 
 FilesByRole = dict[str | int, list[Path]]
 
@@ -46,20 +46,6 @@ class Scan:
     @property
     def spacing_mm(self) -> Spacing:
         return self.like.spacing_mm
-
-
-class CaseError(InputError):
-    """Everything that is wrong with one case."""
-
-    def __init__(self, case_id: str, causes: Iterable[object]) -> None:
-        self.faults = [f"{case_id}: {cause}" for cause in causes]
-        super().__init__("\n".join(self.faults))
-
-
-def refuse_faults(faults: Sequence[str], outcome: str = "Nothing was written.") -> None:
-    if faults:
-        count = f"{len(faults)} faults" if len(faults) > 1 else "1 fault"
-        raise InputError("\n  ".join([f"Found {count}. {outcome}", *sorted(faults)]))
 
 
 def group_files(files: Iterable[Path]) -> dict[str, FilesByRole]:

@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from nnunet_axial.brats.cases import Case, find_cases, refuse_faults
+from nnunet_axial.brats.cases import Case, find_cases
 from nnunet_axial.brats.editions import Edition, stated_edition
 from nnunet_axial.brats.filenames import LABELS
-from nnunet_axial.brats.nifti import Volume, encode_volume, same_geometry_fields
 from nnunet_axial.brats.schemes import DATASET_KEY, Target, describe_dataset, standard_scheme
-from nnunet_axial.brats.splits import Fold, cross_validation, hold_out
 from nnunet_axial.brats.survey import Survey, survey_cases
-from nnunet_axial.errors import InputError
+from nnunet_axial.data.nifti import Volume, encode_volume, same_geometry_fields
+from nnunet_axial.data.splits import Fold, cross_validation, hold_out
+from nnunet_axial.errors import InputError, refuse_faults
 from nnunet_axial.folders import Root, datasets_numbered, nnunet_folder
 from nnunet_axial.locks import exclusive
 from nnunet_axial.storage import write_json

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_axial.brats.editions import EDITIONS, candidate_editions, case_id_in
-from nnunet_axial.brats.sources import NIFTI_ENDING
+from nnunet_axial.data.sources import NIFTI_ENDING
 
 LABELS = "labels"
 STACKED = "4-D image"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nnunet_axial.brats.editions import case_id_in, is_brats_id
 from nnunet_axial.brats.filenames import LABELS, STACKED, folder_case_id, meaning_of, stem_of
-from nnunet_axial.brats.sources import nifti_files
+from nnunet_axial.data.sources import nifti_files
 from nnunet_axial.errors import InputError
 
 _PREDICTION_WORD = re.compile(r"[-_. ]?pred(iction|icted)?s?[-_. ]?", re.IGNORECASE)

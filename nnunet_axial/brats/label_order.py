@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from nnunet_axial.brats.editions import Edition, check_label_values
-from nnunet_axial.brats.nifti import count_labels
 from nnunet_axial.brats.schemes import Scheme, read_scheme, standard_scheme
+from nnunet_axial.data.nifti import count_labels
 from nnunet_axial.errors import InputError
 from nnunet_axial.storage import read_json
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from nnunet_axial.brats.editions import EDITIONS, Edition, describe_labels, edition_named
 from nnunet_axial.brats.filenames import MODALITY_WORDS
-from nnunet_axial.brats.nifti import count_labels, relabel
+from nnunet_axial.data.nifti import count_labels, relabel
+from nnunet_axial.data.schemes import DATASET_KEY, check_regions, foreground_of
 from nnunet_axial.errors import InputError
 from nnunet_axial.storage import check_format, version_stamp
 
-DATASET_KEY = "nnunet_axial"  # ours, in dataset.json
 Target = Literal["regions", "labels", "whole-tumour"]
 
 # nnU-Net's own BraTS converters use 1 ED, 2 NCR, 3 ET.
@@ -103,44 +103,9 @@ def _spelling(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower()).replace("tumour", "tumor").replace("oedema", "edema")
 
 
-def _foreground(dataset_json: Mapping[str, Any], source: Path) -> dict[str, set[int]]:
-    try:
-        named = {
-            name: {int(value) for value in (values if isinstance(values, list | tuple) else [values])}
-            for name, values in dataset_json["labels"].items()
-        }
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{source} does not list `labels` by name, as nnU-Net v2 does.") from error
-    return {name: values for name, values in named.items() if name != "ignore" and values != {0}}
-
-
-def check_regions(dataset_json: Mapping[str, Any], source: Path) -> None:
-    """Refuse a `regions_class_order` under which a perfect prediction would be written wrongly."""
-    regions = _foreground(dataset_json, source)
-    if not any(isinstance(v, list | tuple) and len(v) > 1 for v in dataset_json["labels"].values()):
-        return  # exclusive labels: nnU-Net does not use the order
-    order = dataset_json.get("regions_class_order")
-    if not isinstance(order, list | tuple) or len(order) != len(regions):
-        raise InputError(f"{source}: regions_class_order needs one label for each of {', '.join(regions)}.")
-
-    def regions_of(value: int) -> list[str]:
-        return [name for name, values in regions.items() if value in values]
-
-    painted_by = dict(zip(regions, order, strict=True))
-    # Labels that lie in the same regions cannot be told apart, so any one of them is right.
-    for value in sorted(set().union(*regions.values()) - {0}):
-        written = painted_by[regions_of(value)[-1]]
-        if regions_of(written) != regions_of(value):
-            raise InputError(
-                f"{source}: regions_class_order {list(order)} turns label {value} into label {written}. "
-                "List the regions from the largest to the smallest, and give each the label that is left "
-                "of it once the later ones are painted."
-            )
-
-
 def read_scheme(dataset_json: Mapping[str, Any], source: Path) -> Scheme:
     """From the names of channels and regions, which are what nnU-Net trained on, whoever wrote them."""
-    regions = _foreground(dataset_json, source)
+    regions = foreground_of(dataset_json, source)
     ours = dataset_json.get(DATASET_KEY, {})
     check_format(ours, source)
     check_regions(dataset_json, source)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nnunet_axial.brats.cases import Case, CaseError, find_cases, read_volumes, refuse_faults
+from nnunet_axial.brats.cases import Case, find_cases, read_volumes
 from nnunet_axial.brats.editions import Edition, case_id_in, editions_of, task_of
 from nnunet_axial.brats.label_files import find_predictions
 from nnunet_axial.brats.label_order import LabelOrder, OrderName, label_order
-from nnunet_axial.brats.nifti import (
+from nnunet_axial.data.nifti import (
     affine_mismatch,
     describe_shape,
     encode_volume,
@@ -18,8 +18,8 @@ from nnunet_axial.brats.nifti import (
     read_labels,
     shape_mismatch,
 )
-from nnunet_axial.brats.parallel import map_with_progress
-from nnunet_axial.errors import InputError
+from nnunet_axial.data.parallel import map_with_progress
+from nnunet_axial.errors import CaseError, InputError, refuse_faults
 from nnunet_axial.storage import atomic_write
 
 

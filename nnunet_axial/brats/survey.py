@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnunet_axial.brats.cases import Case, CaseError, FoundCases, read_volumes, refuse_faults
-from nnunet_axial.brats.editions import Edition, check_label_values, editions_of, pooled_edition
+from nnunet_axial.brats.cases import Case, FoundCases, read_volumes
+from nnunet_axial.brats.editions import Edition, check_label_values, editions_of, patient_of, pooled_edition
 from nnunet_axial.brats.filenames import LABELS
-from nnunet_axial.brats.nifti import Volume, count_labels, label_values_in, read_labels
-from nnunet_axial.brats.parallel import map_with_progress
-from nnunet_axial.brats.splits import find_same_scans, group_by_patient
-from nnunet_axial.errors import InputError
+from nnunet_axial.data.nifti import Volume, count_labels, label_values_in, read_labels
+from nnunet_axial.data.parallel import map_with_progress
+from nnunet_axial.data.splits import find_same_scans, group_by_patient
+from nnunet_axial.errors import CaseError, InputError, refuse_faults
 
 CaseWriter = Callable[[Case, Edition, dict[str, Volume]], None]
 
@@ -85,7 +85,9 @@ def survey_cases(
     description = "Converting" if write else "Checking"
     sound = [case for case in map_with_progress(visit, list(cases.values()), description, workers) if case]
     same_scans = find_same_scans({case.id: case.fingerprints for case in sound})
-    patients = group_by_patient((case.id for case in sound if case.tissue_ml is not None), same_scans)
+    patients = group_by_patient(
+        (case.id for case in sound if case.tissue_ml is not None), patient_of, same_scans
+    )
     return Survey(edition, sound, faults, same_scans, patients)
 
 

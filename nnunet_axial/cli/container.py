@@ -29,7 +29,7 @@ def container(
     postprocessing: PostprocessingOption = True,
 ) -> None:
     """Write a folder that builds into a challenge container, which predicts /input into /output."""
-    from nnunet_axial.inference.container import write_container
+    from nnunet_axial.export.container import write_container
 
     predictor = write_container(
         output, model, folds=fold or (), checkpoint=checkpoint, edition=edition, mirroring=mirroring,

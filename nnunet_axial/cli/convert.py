@@ -40,8 +40,8 @@ def convert(
     workers: WorkersOption = None,
 ) -> None:
     """Turn a BraTS download into an nnU-Net dataset, with folds grouped by patient."""
-    from nnunet_axial.brats.cases import refuse_faults
     from nnunet_axial.brats.conversion import convert_dataset, survey_source
+    from nnunet_axial.errors import refuse_faults
 
     if dry_run:
         survey = survey_source(source, edition=edition, workers=workers)

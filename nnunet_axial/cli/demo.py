@@ -68,7 +68,7 @@ def demo(
 
 def _save_overlay(folder: Path, case: str) -> None:
     from nnunet_axial.brats.editions import edition_named
-    from nnunet_axial.brats.nifti import read_labels, read_volume
+    from nnunet_axial.data.nifti import read_labels, read_volume
     from nnunet_axial.evaluation.overlays import save_overlay
 
     scan = read_volume(folder / "unseen" / case / f"{case}_flair.nii.gz")

@@ -61,7 +61,7 @@ def evaluate(
 def _show_summary(table: "ScoreTable") -> None:
     import numpy as np
 
-    from nnunet_axial.evaluation.metrics import METRICS
+    from nnunet_axial.scoring.metrics import METRICS
 
     cases = list(table.scores)
     regions, metrics = (list(dict.fromkeys(names)) for names in zip(*table.columns, strict=True))

@@ -20,7 +20,8 @@ def heatmaps(
 ) -> None:
     """Draw the input and output of each attention module, on the slice with the most tumour."""
     from nnunet_axial.analysis.heatmaps import heat_maps, save_heat_maps
-    from nnunet_axial.brats.cases import find_cases, read_case, refuse_faults
+    from nnunet_axial.brats.cases import find_cases, read_case
+    from nnunet_axial.errors import refuse_faults
     from nnunet_axial.inference.models import first_fold
     from nnunet_axial.inference.predictor import Predictor
     from nnunet_axial.outputs import prepare_output

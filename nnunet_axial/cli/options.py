@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from nnunet_axial.brats.editions import EDITIONS
-from nnunet_axial.evaluation.scorings import SCORINGS, TASKS
+from nnunet_axial.brats.scorings import SCORINGS, TASKS
 
 DeviceOption = Annotated[str | None, typer.Option(help="cuda, mps or cpu. Default: the best one present.")]
 FoldsOption = Annotated[

@@ -41,7 +41,7 @@ def predict(
     """Segment cases with our models or stock nnU-Net's, in the labels of their BraTS edition."""
     # Imports make no garbage, but Python would spend a second looking for it, and another as it exits.
     gc.disable()
-    from nnunet_axial.brats.cases import refuse_faults
+    from nnunet_axial.errors import refuse_faults
     from nnunet_axial.inference.batch import VOLUMES, predict_folder
     from nnunet_axial.inference.predictor import Predictor
 

@@ -19,9 +19,9 @@ def tune(
     workers: WorkersOption = None,
 ) -> None:
     """Choose post-processing for a model, keeping only what helps on held-out folds."""
-    from nnunet_axial.evaluation.metrics import METRICS
     from nnunet_axial.evaluation.postprocessing import RULES, save_rules
     from nnunet_axial.evaluation.tuning import tune_run
+    from nnunet_axial.scoring.metrics import METRICS
 
     result = tune_run(run, edition=edition, scoring=scoring, task=task, workers=workers)
     metric, caveat = METRICS[result.metric], result.scoring.caveat

@@ -11,11 +11,11 @@ from nnunet_axial.brats.editions import stated_edition
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.curves import Epoch, read_epochs
 from nnunet_axial.evaluation.evaluate import score_cases
-from nnunet_axial.evaluation.metrics import METRICS
 from nnunet_axial.evaluation.pairing import PairedCase, scoring_for
 from nnunet_axial.evaluation.results import Results, patients_of, read_results
-from nnunet_axial.evaluation.statistics import Difference, paired_differences
 from nnunet_axial.evaluation.tables import Column, ScoreTable, read_table
+from nnunet_axial.scoring.metrics import METRICS
+from nnunet_axial.scoring.statistics import Difference, paired_differences
 from nnunet_axial.terminal import some_of
 
 MAX_CONTENDERS = 20

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from nnunet_axial.brats.cases import refuse_faults
 from nnunet_axial.brats.editions import stated_edition
 from nnunet_axial.brats.label_files import find_predictions, find_references
 from nnunet_axial.brats.label_order import OrderName
-from nnunet_axial.errors import InputError
+from nnunet_axial.brats.scorings import Scoring
+from nnunet_axial.errors import InputError, refuse_faults
 from nnunet_axial.evaluation.pairing import PairedCase, for_each_case, pair_cases, scoring_for
-from nnunet_axial.evaluation.scores import Scores, score_pair, worst_scores
-from nnunet_axial.evaluation.scorings import Scoring
 from nnunet_axial.evaluation.tables import ScoreTable
+from nnunet_axial.scoring.scores import Scores, score_pair, worst_scores
 from nnunet_axial.terminal import some_of
 
 

@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, MaxNLocator, StrMethodFormatter
 
 from nnunet_axial.evaluation.comparison import Comparison
-from nnunet_axial.evaluation.metrics import METRICS
 from nnunet_axial.evaluation.style import paper_style, run_colour
+from nnunet_axial.scoring.metrics import METRICS
 
 WIDTH_INCHES = 7.2  # two columns of a journal
 MAX_VECTOR_POINTS = 300

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnunet_axial.evaluation.comparison import Comparison, Contender
-from nnunet_axial.evaluation.metrics import METRICS, Metric
-from nnunet_axial.evaluation.statistics import ALPHA, Difference, fewest_patients
 from nnunet_axial.evaluation.tables import Column
+from nnunet_axial.scoring.metrics import METRICS, Metric
+from nnunet_axial.scoring.statistics import ALPHA, Difference, fewest_patients
 
 BETTER, WORSE, OPEN = "better", "worse", "not established"
 MARKS = {BETTER: "†", WORSE: "‡", OPEN: ""}

@@ -12,9 +12,9 @@ from matplotlib.patches import Patch
 from nibabel.orientations import apply_orientation, io_orientation
 
 from nnunet_axial.brats.editions import Edition
-from nnunet_axial.brats.nifti import Volume
-from nnunet_axial.evaluation.morphology import bounding_box
+from nnunet_axial.data.nifti import Volume
 from nnunet_axial.evaluation.style import paper_style
+from nnunet_axial.scoring.morphology import bounding_box
 
 TISSUES = {
     "ED": ("Oedema", "#009E73"),

@@ -9,14 +9,13 @@ from typing import TypeVar
 import numpy as np
 from joblib import Parallel, delayed
 
-from nnunet_axial.brats.cases import refuse_faults
 from nnunet_axial.brats.editions import Edition, editions_of
 from nnunet_axial.brats.label_order import LabelOrder, OrderName, label_order
-from nnunet_axial.brats.nifti import Volume, affine_mismatch, label_values_in, read_labels, shape_mismatch
 from nnunet_axial.brats.schemes import Scheme
-from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.scores import Pair
-from nnunet_axial.evaluation.scorings import Scoring, choose_scoring
+from nnunet_axial.brats.scorings import Scoring, choose_scoring
+from nnunet_axial.data.nifti import Volume, affine_mismatch, label_values_in, read_labels, shape_mismatch
+from nnunet_axial.errors import InputError, refuse_faults
+from nnunet_axial.scoring.scores import Pair
 from nnunet_axial.terminal import track
 
 Result = TypeVar("Result")

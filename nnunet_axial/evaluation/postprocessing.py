@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_axial.brats.editions import Edition
-from nnunet_axial.brats.nifti import Spacing
+from nnunet_axial.data.nifti import Spacing
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.morphology import bounding_box, components, mask_of
+from nnunet_axial.scoring.morphology import bounding_box, components, mask_of
 from nnunet_axial.storage import check_format, read_json, version_stamp, write_json
 
 RULES_FILE = "nnunet_axial_postprocessing.json"

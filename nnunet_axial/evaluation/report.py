@@ -10,13 +10,13 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from nnunet_axial import __version__
-from nnunet_axial.brats.nifti import read_labels, read_volume, shape_mismatch
+from nnunet_axial.data.nifti import read_labels, read_volume, shape_mismatch
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation import figures, findings
 from nnunet_axial.evaluation.comparison import Comparison
-from nnunet_axial.evaluation.metrics import METRICS
 from nnunet_axial.evaluation.overlays import save_overlay
 from nnunet_axial.outputs import csv_text, prepare_output, write_text
+from nnunet_axial.scoring.metrics import METRICS
 
 SIGNATURE = "Written by nnunet-axial compare"
 OPENINGS = {

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nnunet_axial.brats.editions import EDITIONS, Edition
+from nnunet_axial.brats.editions import EDITIONS, Edition, patient_of
 from nnunet_axial.brats.schemes import DATASET_KEY, Scheme, read_scheme
-from nnunet_axial.brats.splits import group_by_patient
+from nnunet_axial.data.splits import group_by_patient
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.pairing import PairedCase, pair_cases
 from nnunet_axial.folders import Root
@@ -158,5 +158,5 @@ def read_results(folder: Path) -> Results:
 
 def patients_of(case_ids: Collection[str], runs: Collection[Results]) -> dict[str, str]:
     """For each case, the first case of its patient."""
-    groups = group_by_patient(case_ids, [twins for run in runs for twins in run.same_scans])
+    groups = group_by_patient(case_ids, patient_of, [twins for run in runs for twins in run.same_scans])
     return {case: group[0] for group in groups for case in group}

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.metrics import METRICS
 from nnunet_axial.outputs import csv_text, prepare_output, write_text
+from nnunet_axial.scoring.metrics import METRICS
 from nnunet_axial.storage import check_format, read_json, version_stamp, write_json
 from nnunet_axial.terminal import some_of
 

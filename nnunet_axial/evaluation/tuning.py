@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_axial.brats.editions import stated_edition
-from nnunet_axial.brats.splits import cross_validation, group_by_patient
+from nnunet_axial.brats.scorings import Scoring
+from nnunet_axial.data.splits import cross_validation, group_by_patient
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.pairing import PairedCase, for_each_case, scoring_for
 from nnunet_axial.evaluation.postprocessing import RULES, Rules
 from nnunet_axial.evaluation.results import patients_of, read_results
-from nnunet_axial.evaluation.scores import match_lesions, overlap_scores, reference_lesions, region_masks
-from nnunet_axial.evaluation.scorings import Scoring
-from nnunet_axial.evaluation.statistics import Difference, paired_differences
+from nnunet_axial.scoring.scores import match_lesions, overlap_scores, reference_lesions, region_masks
+from nnunet_axial.scoring.statistics import Difference, paired_differences
 from nnunet_axial.terminal import some_of
 
 # 0 switches a rule off. The 2021 winner took 200 for all ET; that of 2023 took 250, 150 and 100.
@@ -100,7 +100,7 @@ def tune_run(
     # Stock nnU-Net splits by case, so a patient is held out whole, with the fold of their first case.
     fold_of = {case: run.fold_of[patient] for case, patient in patient_of.items()}
     if len(set(fold_of.values())) == 1:
-        parts = cross_validation(group_by_patient(run.fold_of, run.same_scans))
+        parts = cross_validation(group_by_patient(run.fold_of, patient_of.__getitem__))
         fold_of = {case: number for number, part in enumerate(parts) for case in part["val"]}
         notes.append(f"Only one fold is trained, so its patients were split into {len(parts)} folds.")
     _, folds = np.unique([fold_of[case.id] for case in cases], return_inverse=True)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from nnunet_axial.brats.cases import Case, CaseError, find_cases, read_case
+from nnunet_axial.brats.cases import Case, find_cases, read_case
 from nnunet_axial.brats.editions import Edition, editions_of, stated_edition
 from nnunet_axial.brats.label_order import label_order
-from nnunet_axial.brats.nifti import encode_volume, label_values_in
-from nnunet_axial.errors import InputError
+from nnunet_axial.data.nifti import encode_volume, label_values_in
+from nnunet_axial.errors import CaseError, InputError
 from nnunet_axial.inference.pipelining import overlapped
 from nnunet_axial.inference.predictor import Predictor
 from nnunet_axial.locks import exclusive

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nnunet_axial.brats.editions import Edition, stated_edition
-from nnunet_axial.brats.nifti import MAX_VOXELS, Spacing
 from nnunet_axial.brats.schemes import read_scheme
+from nnunet_axial.data.nifti import MAX_VOXELS, Spacing
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.postprocessing import load_rules
 from nnunet_axial.inference.devices import choose_device

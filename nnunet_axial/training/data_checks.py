@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 
-from nnunet_axial.brats.cases import refuse_faults
-from nnunet_axial.brats.parallel import map_with_progress
-from nnunet_axial.brats.schemes import DATASET_KEY, check_regions
-from nnunet_axial.brats.splits import cross_validation, group_by_patient
-from nnunet_axial.errors import InputError
+from nnunet_axial.brats.editions import patient_of
+from nnunet_axial.data.parallel import map_with_progress
+from nnunet_axial.data.schemes import DATASET_KEY, check_regions
+from nnunet_axial.data.splits import cross_validation, group_by_patient
+from nnunet_axial.errors import InputError, refuse_faults
 from nnunet_axial.locks import exclusive
 from nnunet_axial.storage import check_format, read_json, write_json
 from nnunet_axial.terminal import some_of
@@ -33,7 +33,7 @@ def split_for(
     same_scans = dataset_json.get(DATASET_KEY, {}).get("same_scans", ())
     if not path.exists():
         with exclusive(folder / "splits_final.lock", f"Another process is writing {path}.", wait_seconds=60):
-            write_json(path, cross_validation(group_by_patient(case_ids, same_scans)))
+            write_json(path, cross_validation(group_by_patient(case_ids, patient_of, same_scans)))
     folds = read_json(path)
     if not 0 <= int(fold) < len(folds):
         offered = ", ".join([*map(str, range(len(folds))), "all"])
@@ -44,7 +44,7 @@ def split_for(
     if missing := sorted({*training, *validation} - set(case_ids)):
         raise InputError(f"{path} names cases that are not preprocessed: {some_of(missing)}.")
     trained, validated = set(training), set(validation)
-    patients = group_by_patient(trained | validated, same_scans)
+    patients = group_by_patient(trained | validated, patient_of, same_scans)
     if leaks := [
         cases for cases in patients if trained.intersection(cases) and validated.intersection(cases)
     ]:

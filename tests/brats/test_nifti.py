@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from scipy.spatial.transform import Rotation
 
-from nnunet_axial.brats.nifti import read_labels, read_volume, write_labels
+from nnunet_axial.data.nifti import read_labels, read_volume, write_labels
 from nnunet_axial.errors import InputError
 
 

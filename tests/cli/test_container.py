@@ -20,8 +20,8 @@ from nnunet_axial.brats.phantoms import write_phantoms
 from nnunet_axial.brats.schemes import describe_dataset
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.postprocessing import RULES, Rules, save_rules
-from nnunet_axial.inference import container_entry
-from nnunet_axial.inference.container_entry import run
+from nnunet_axial.export import container_entry
+from nnunet_axial.export.container_entry import run
 from nnunet_axial.inference.predictor import Predictor
 
 SHAPE = (20, 22, 18)

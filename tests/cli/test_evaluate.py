@@ -7,8 +7,8 @@ import pytest
 
 from nnunet_axial.brats.editions import EDITIONS
 from nnunet_axial.brats.label_files import find_references
-from nnunet_axial.brats.nifti import read_labels, write_labels
 from nnunet_axial.brats.phantoms import write_phantoms
+from nnunet_axial.data.nifti import read_labels, write_labels
 from nnunet_axial.evaluation.tables import read_table
 from tests.evaluation.fake_runs import shifted, write_dataset, write_run
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from nnunet_axial.brats.nifti import read_labels, write_labels
+from nnunet_axial.data.nifti import read_labels, write_labels
 from nnunet_axial.evaluation.postprocessing import Rules, load_rules, save_rules
 from nnunet_axial.evaluation.tuning import tune_run
 from tests.evaluation.fake_runs import shifted, write_dataset, write_run

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 
 from nnunet_axial.brats.conversion import convert_dataset
-from nnunet_axial.brats.nifti import read_labels, write_labels
 from nnunet_axial.brats.phantoms import write_phantoms
+from nnunet_axial.data.nifti import read_labels, write_labels
 
 PLANS = {
     "3d_fullres": {"batch_size": 2, "patch_size": [32, 32, 32]},

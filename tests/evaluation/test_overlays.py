@@ -5,7 +5,7 @@ from matplotlib.image import imread
 from nibabel.nifti1 import Nifti1Image
 
 from nnunet_axial.brats.editions import EDITIONS
-from nnunet_axial.brats.nifti import Volume
+from nnunet_axial.data.nifti import Volume
 from nnunet_axial.evaluation.overlays import save_overlay
 
 

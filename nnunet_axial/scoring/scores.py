@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnunet_axial.brats.nifti import Spacing
-from nnunet_axial.evaluation.lesions import Lesions, Matching, merge_through_tissues
-from nnunet_axial.evaluation.metrics import METRICS
-from nnunet_axial.evaluation.morphology import bounding_box, mask_of
-from nnunet_axial.evaluation.scorings import LesionRules, Regions
-from nnunet_axial.evaluation.surfaces import pooled_hd95_and_maximum_mm, voxel_surface
+from nnunet_axial.data.nifti import Spacing
+from nnunet_axial.scoring.lesions import Lesions, Matching, merge_through_tissues
+from nnunet_axial.scoring.metrics import METRICS
+from nnunet_axial.scoring.morphology import bounding_box, mask_of
+from nnunet_axial.scoring.scorings import LesionRules, Regions
+from nnunet_axial.scoring.surfaces import pooled_hd95_and_maximum_mm, voxel_surface
 
 Masks = dict[str, np.ndarray]
 Scores = dict[tuple[str, str], float]

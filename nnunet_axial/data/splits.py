@@ -1,18 +1,19 @@
 """Folds that keep each patient on one side."""
 
 import hashlib
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from nnunet_axial.brats.editions import patient_of
 from nnunet_axial.errors import InputError
 
 FOLDS = 5
 Fold = dict[str, list[str]]  # "train" and "val", as in splits_final.json
 
 
-def group_by_patient(case_ids: Iterable[str], same_scans: Iterable[Iterable[str]] = ()) -> list[list[str]]:
+def group_by_patient(
+    case_ids: Iterable[str], patient_of: Callable[[str], str], same_scans: Iterable[Iterable[str]] = ()
+) -> list[list[str]]:
     """Cases that share a patient, by their ids or because they hold the same scan."""
     groups = DisjointSet(sorted(case_ids))
     first_of_patient: dict[str, str] = {}

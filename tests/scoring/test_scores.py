@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from nnunet_axial.evaluation.morphology import components, dilate
-from nnunet_axial.evaluation.scores import Pair, score_pair, worst_scores
-from nnunet_axial.evaluation.scorings import LESION_RULES
-from nnunet_axial.evaluation.surfaces import block_areas_mm2, corner_surface
-from tests.evaluation import plain_scores
+from nnunet_axial.brats.scorings import LESION_RULES
+from nnunet_axial.scoring.morphology import components, dilate
+from nnunet_axial.scoring.scores import Pair, score_pair, worst_scores
+from nnunet_axial.scoring.surfaces import block_areas_mm2, corner_surface
+from tests.scoring import plain_scores
 
 REGIONS = {"WT": (1, 2, 3), "TC": (1, 3), "ET": (3,), "RC": (4,), "NETC": (1,), "SNFH": (2,)}
 GLI_2023, GLI_2024 = LESION_RULES["lesionwise-2023"]["GLI"], LESION_RULES["lesionwise-2024"]["GLI"]

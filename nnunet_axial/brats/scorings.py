@@ -1,26 +1,11 @@
 """The official scorings, and which of them fits a set of cases."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from nnunet_axial.brats.editions import EDITIONS, Edition, pooled_edition, task_of
 from nnunet_axial.errors import InputError
-
-Regions = Mapping[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class LesionRules:
-    dilations: Mapping[str, int]
-    """For each region that is cut into lesions."""
-    thresholds: Mapping[str, int]
-    """A reference lesion counts if it has more mm³ than this; in 2024, a predicted one more voxels."""
-    penalty: float | None
-    """The HD95 of a missed or false lesion. None stands for the image's diagonal."""
-    groups_predictions: bool = False
-    merges: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    nsd_tolerances_mm: tuple[float, ...] = ()
-    unreported: tuple[str, ...] = ()
+from nnunet_axial.scoring.scorings import LesionRules, Regions
 
 
 def _rules_2023(dilations: int, threshold: int) -> LesionRules:

@@ -8,9 +8,9 @@ from itertools import product
 
 import numpy as np
 
-from nnunet_axial.brats.nifti import Spacing
-from nnunet_axial.evaluation.morphology import components, dilate
-from nnunet_axial.evaluation.surfaces import (
+from nnunet_axial.data.nifti import Spacing
+from nnunet_axial.scoring.morphology import components, dilate
+from nnunet_axial.scoring.surfaces import (
     Surface,
     corner_surface,
     surface_dice,

@@ -16,7 +16,7 @@ TIME_LIMIT_HOURS = 8
 
 def run(folder: Path, source: Path = Path("/input"), output: Path = Path("/output")) -> None:
     started = time.perf_counter()  # before PyTorch is imported, which the challenge's clock counts too
-    from nnunet_axial.brats.cases import refuse_faults
+    from nnunet_axial.errors import refuse_faults
     from nnunet_axial.inference.batch import predict_folder
     from nnunet_axial.inference.predictor import PerModel, Predictor
 

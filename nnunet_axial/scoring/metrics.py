@@ -5,7 +5,7 @@ from math import isnan
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from nnunet_axial.evaluation.statistics import Difference
+    from nnunet_axial.scoring.statistics import Difference
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 from nnunet_axial.brats.editions import edition_named
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.postprocessing import RULES_FILE
-from nnunet_axial.inference import container_entry
+from nnunet_axial.export import container_entry
+from nnunet_axial.export.container_packages import pinned_requirements, write_wheel
 from nnunet_axial.inference.checkpoints import CHECKPOINT_KEY, read_checkpoint
-from nnunet_axial.inference.container_packages import pinned_requirements, write_wheel
 from nnunet_axial.inference.models import CheckpointName, Model
 from nnunet_axial.inference.predictor import Predictor
 from nnunet_axial.recipes.settings import RECIPES

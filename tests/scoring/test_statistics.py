@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from nnunet_axial.evaluation import statistics
-from nnunet_axial.evaluation.statistics import fewest_patients, holm, paired_differences, signed_rank_test
+from nnunet_axial.scoring import statistics
+from nnunet_axial.scoring.statistics import fewest_patients, holm, paired_differences, signed_rank_test
 
 
 def test_holm_by_hand():

@@ -12,7 +12,7 @@ from itertools import product
 import numpy as np
 from scipy.spatial import KDTree
 
-from nnunet_axial.brats.nifti import Spacing
+from nnunet_axial.data.nifti import Spacing
 
 BLOCK_CORNERS = tuple(product((0, 1), repeat=3))
 NSD_EPSILON = 1e-8

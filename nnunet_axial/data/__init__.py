@@ -1,0 +1,1 @@
+"""Cases, images, label schemes, folds and results folders, for any nnU-Net dataset."""

@@ -1,0 +1,1 @@
+"""Models packed to run elsewhere."""
