@@ -21,6 +21,7 @@ from nnunet_axial.brats.cases import find_cases
 from nnunet_axial.brats.editions import EDITIONS, candidate_editions
 from nnunet_axial.brats.phantoms import write_phantoms
 from nnunet_axial.data.nifti import read_volume, write_volume
+from nnunet_axial.data.sources import open_source
 
 
 def convert(source: Path, work: Path) -> tuple[float, float]:
@@ -49,7 +50,8 @@ def case_folder(source: Path, number: int) -> Path:
 
 
 def speed(download: Path, count: int, work: Path) -> None:
-    with find_cases(download) as found:
+    with open_source(download) as source:
+        found = find_cases(source)
         cases = [
             case
             for case in found.cases

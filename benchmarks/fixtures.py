@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from nnunetv2.run.run_training import get_trainer_from_args
 
-from nnunet_axial.brats.conversion import convert_dataset
 from nnunet_axial.brats.phantoms import write_phantoms
+from nnunet_axial.conversion import convert_dataset
 from nnunet_axial.recipes.choices import choose
 from nnunet_axial.storage import write_json
 from nnunet_axial.training.study import prepare_study

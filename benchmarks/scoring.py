@@ -18,12 +18,14 @@ import numpy as np
 from scipy import stats
 
 from nnunet_axial.brats.editions import EDITIONS
-from nnunet_axial.brats.label_files import find_predictions, find_references
 from nnunet_axial.brats.phantoms import write_phantoms
+from nnunet_axial.conventions import BratsOptions, Convention, choose_convention
+from nnunet_axial.data.cases import Pairing
 from nnunet_axial.data.nifti import read_labels, write_labels
-from nnunet_axial.evaluation.evaluate import score_case, score_cases
-from nnunet_axial.evaluation.pairing import PairedCase, pair_cases, scoring_for
+from nnunet_axial.data.sources import open_source
+from nnunet_axial.evaluation.evaluate import score_cases
 from nnunet_axial.scoring.morphology import components
+from nnunet_axial.scoring.scorings import CaseRules
 from nnunet_axial.scoring.statistics import paired_differences
 
 # As recorded on two AMD EPYC cores with an older NumPy. They are not run here.
@@ -33,10 +35,17 @@ SPECKS = (5_000, 100_000)
 REPEATS = 3
 
 
-def paired(predictions: Path, references: Path) -> list[PairedCase]:
-    with find_references(references) as true, find_predictions(predictions, true.paths) as found:
-        cases = pair_cases(found.paths, true.paths, edition=EDITIONS["2024"])
-    return [case for case in cases if np.count_nonzero(case.read().reference) >= MIN_TUMOUR_VOXELS]
+def brats(scoring: str | None = None) -> Convention:
+    return choose_convention([], options=BratsOptions("2024", scoring))
+
+
+def paired(predictions: Path, references: Path) -> list[Pairing]:
+    convention = brats()
+    with open_source(references) as true_source, open_source(predictions) as found_source:
+        true = convention.find_references(true_source).paths
+        cases = convention.pair(convention.find_predictions(found_source, true).paths, true)
+    sizes = [np.count_nonzero(read_labels(case.reference.path).voxels) for case in cases]
+    return [case for case, size in zip(cases, sizes, strict=True) if size >= MIN_TUMOUR_VOXELS]
 
 
 def phantom_pairs(folder: Path) -> tuple[Path, Path]:
@@ -48,31 +57,33 @@ def phantom_pairs(folder: Path) -> tuple[Path, Path]:
     return folder / "predictions", folder / "references"
 
 
-def with_specks(case: PairedCase, count: int, folder: Path) -> list[PairedCase]:
+def with_specks(case: Pairing, count: int, folder: Path) -> list[Pairing]:
     """The case's reference as its own prediction, with single voxels strewn over the whole image."""
     reference, random = read_labels(case.reference.path), np.random.default_rng(0)
     labels = reference.voxels.copy()
     labels[tuple(random.integers(labels.shape, size=(count, 3)).T)] = random.integers(1, 4, count)
     (folder / "true").mkdir(parents=True)
     shutil.copy(case.reference.path, folder / "true")
-    write_labels(folder / f"{case.id}_pred.nii.gz", labels, reference)
+    write_labels(folder / f"{case.case.id}_pred.nii.gz", labels, reference)
     print(f"\n{components(labels > 0)[1]:,} components")
-    return paired(folder / f"{case.id}_pred.nii.gz", folder / "true")
+    return paired(folder / f"{case.case.id}_pred.nii.gz", folder / "true")
 
 
-def time_scorings(cases: list[PairedCase]) -> None:
+def time_scorings(cases: list[Pairing]) -> None:
     print("scoring          CPU s a case  range of cases  official  ratio  wall s a case, all cores")
     for name, official in OFFICIAL_CPU_SECONDS.items():
-        scoring = scoring_for(cases, name)
+        convention = brats(name)
+        scoring = convention.scoring(cases)
         if name == "legacy":  # the cases are read as 2024's, but the official program had three regions
-            scoring = replace(scoring, regions=("WT", "TC", "ET"))
+            three = CaseRules({region: EDITIONS["2024"].regions[region] for region in ("WT", "TC", "ET")})
+            scoring = replace(scoring, of_case=dict.fromkeys(scoring.of_case, three))
         seconds = np.empty((REPEATS, len(cases)))
         for repeat, number in np.ndindex(seconds.shape):
             start = time.process_time()
-            score_case(cases[number], scoring)
+            score_cases([cases[number]], convention, scoring, False, 1)
             seconds[repeat, number] = time.process_time() - start
         start = time.perf_counter()
-        score_cases(cases, scoring)
+        score_cases(cases, convention, scoring, False, None)
         wall, each = (time.perf_counter() - start) / len(cases), np.median(seconds, axis=0)
         print(
             f"{name:<16} {each.mean():12.3f}  {each.min():6.2f} to {each.max():4.2f}  {official:8.1f}  "

@@ -4,42 +4,20 @@ import argparse
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from statistics import median
 
 import torch
 
 from benchmarks.fixtures import SIZES, prepare
+from benchmarks.measuring import STOCK_PREDICT, Job, measure, table_row
 from nnunet_axial.inference.devices import choose_device
 
 GPU_SECONDS = 470
-STOCK_PREDICT = (
-    "from nnunetv2.inference.predict_from_raw_data import predict_entry_point_modelfolder as f; f()"
-)
-
-
-@dataclass(frozen=True)
-class Job:
-    arguments: tuple[str, ...]  # for Python; OUT stands for a new folder
-    environment: tuple[tuple[str, str], ...] = ()
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: list[float]
-    peak_bytes: int
-    note: str
-
-    def __str__(self) -> str:
-        spread = f" ±{(max(self.seconds) - min(self.seconds)) / 2:.2g}" if len(self.seconds) > 1 else ""
-        return f"{median(self.seconds):.3g}{spread} s, {self.peak_bytes / 1e9:.1f} GB{self.note}"
 
 
 def rows(device: str, sizes: list[str], folder: Path) -> Iterator[tuple[str, Job, Job, str]]:
@@ -111,28 +89,6 @@ def rows(device: str, sizes: list[str], folder: Path) -> Iterator[tuple[str, Job
 fixtures = cache(lambda size, folder, cases: prepare(SIZES[size], folder, cases))
 
 
-@cache
-def measure(job: Job, folder: Path, deadline: float | None) -> Timing | str:
-    """A whole command's time, or the timings that a workload prints. Text if it failed."""
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, open(Path(scratch, "log"), "w+") as log:
-        command = [sys.executable, *(f"{scratch}/out" if word == "OUT" else word for word in job.arguments)]
-        limit = ["timeout", str(max(1, int(deadline - time.time())))] if deadline else []
-        environment = os.environ | dict(job.environment) | {"nnUNet_results": scratch}
-        start = time.perf_counter()
-        process = subprocess.Popen(limit + command, stdout=log, stderr=log, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        elapsed = time.perf_counter() - start
-        log.seek(0)
-        output = log.read()
-    if status:
-        print(output[-1500:], file=sys.stderr)
-        return "out of time" if deadline and time.time() > deadline - 2 else "failed"
-    result = re.search(r"^RESULT (.*)", output, re.MULTILINE)
-    seconds, gpu_bytes = json.loads(result[1]) if result else ([elapsed], None)
-    waited = re.search(r"waited \d+% for data", output) if gpu_bytes else None
-    return Timing(seconds, gpu_bytes or usage.ru_maxrss * 1024, f", {waited[0]}" if waited else "")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="cuda or cpu; default: the best one present")
@@ -154,13 +110,7 @@ def main() -> None:
         for title, *jobs, target in rows(device, options.size or list(SIZES)[device == "cuda" :], folder):
             if re.search(options.only, title):
                 theirs, ours = (measure(job, folder, deadline) for job in jobs)
-                has_ratio = isinstance(theirs, Timing) and isinstance(ours, Timing)
-                ratio = f"{median(theirs.seconds) / median(ours.seconds):.2f}x" if has_ratio else ""
-                print(
-                    f"| {title} | {theirs} | {ours} | {ratio} | {target and target + 'x'} |",
-                    file=table,
-                    flush=True,
-                )
+                print(table_row(title, theirs, ours, target), file=table, flush=True)
     sys.stdout = table
 
 

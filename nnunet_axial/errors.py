@@ -11,8 +11,16 @@ class CaseError(InputError):
     """Everything that is wrong with one case."""
 
     def __init__(self, case_id: str, causes: Iterable[object]) -> None:
-        self.faults = [f"{case_id}: {cause}" for cause in causes]
-        super().__init__("\n".join(self.faults))
+        self.causes = tuple(map(str, causes))
+        self.faults = [f"{case_id}: {cause}" for cause in self.causes]
+        super().__init__(case_id, self.causes)  # as arguments, so that it can be pickled
+
+    def __str__(self) -> str:
+        return "\n".join(self.faults)
+
+
+def faults_of(case_id: str, error: InputError) -> list[str]:
+    return error.faults if isinstance(error, CaseError) else [f"{case_id}: {error}"]
 
 
 def refuse_faults(faults: Sequence[str], outcome: str = "Nothing was written.") -> None:

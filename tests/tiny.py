@@ -9,8 +9,8 @@ import torch
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_axial.brats.conversion import convert_dataset
 from nnunet_axial.brats.phantoms import write_phantoms
+from nnunet_axial.conversion import convert_dataset
 from nnunet_axial.training.trainers import AxialAttentionTrainer
 
 ROOTS = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")

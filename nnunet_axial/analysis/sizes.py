@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
-from nnunet_axial.inference.models import first_fold, load_model
+from nnunet_axial.data.run_folders import RunFolder
+from nnunet_axial.inference.loading import load_model
 
 
 def count_parameters(model_folder: Path) -> int:
-    """Of one fold's network, ours or stock nnU-Net's."""
-    network = load_model(model_folder, [first_fold(model_folder)]).networks[0]
-    return sum(parameter.numel() for parameter in network.parameters())
+    """Of one fold, ours or stock nnU-Net's, with both stages of a cascade."""
+    run = RunFolder.open(model_folder)
+    model = load_model(run, [run.first_fold()])
+    return sum(weight.numel() for stage in model.stages for weight in stage.networks[0].parameters())

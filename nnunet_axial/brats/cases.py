@@ -1,7 +1,6 @@
-"""Finding cases and reading them, for every command."""
+"""Finding the cases of a BraTS download, and reading them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,22 +8,16 @@ import numpy as np
 
 from nnunet_axial.brats.editions import MODALITIES, candidate_editions, case_id_in
 from nnunet_axial.brats.filenames import LABELS, STACKED, STACKED_MODALITIES, meaning_of
-from nnunet_axial.data.nifti import (
-    Spacing,
-    Volume,
-    affine_mismatch,
-    read_labels,
-    read_volume,
-    shape_mismatch,
-)
-from nnunet_axial.data.sources import nifti_files
+from nnunet_axial.data.images import Image, grid_mismatches
+from nnunet_axial.data.nifti import Volume, read_labels, read_volume
+from nnunet_axial.data.sources import Source
 from nnunet_axial.errors import CaseError, InputError
 
 FilesByRole = dict[str | int, list[Path]]
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class CaseFiles:
     id: str
     images: Mapping[str, Path]  # by modality; the Decathlon has all four in one file
     labels: Path | None
@@ -32,20 +25,10 @@ class Case:
 
 
 @dataclass(frozen=True)
-class FoundCases:
-    cases: list[Case]  # complete ones, sorted by id
+class Download:
+    cases: list[CaseFiles]  # complete ones, sorted by id
     faults: list[str]  # one message for each thing that is wrong with the others
-    incomplete: list[Case]  # what there is of those others
-
-
-@dataclass(frozen=True)
-class Scan:
-    channels: np.ndarray  # float32 (channel, x, y, z)
-    like: Volume
-
-    @property
-    def spacing_mm(self) -> Spacing:
-        return self.like.spacing_mm
+    incomplete: list[CaseFiles]  # what there is of those others
 
 
 def group_files(files: Iterable[Path]) -> dict[str, FilesByRole]:
@@ -62,55 +45,50 @@ def group_files(files: Iterable[Path]) -> dict[str, FilesByRole]:
     return dict(sorted(named.items()))
 
 
-@contextmanager
-def find_cases(
-    source: Path,
-    modalities: Sequence[str] | None = None,
-    *,
-    numbered: bool = True,
-    scratch: Path | None = None,
-) -> Iterator[FoundCases]:
+def find_cases(source: Source, modalities: Sequence[str] | None = None, *, numbered: bool = True) -> Download:
     """The cases in a download, an archive, one case's folder, or a folder of `<id>_0000.nii.gz` files.
 
     `modalities` are those that a case needs, in channel order. They default to those of its edition.
-    With `numbered` off, a channel number is a fault. Files from an archive last until the block ends.
+    With `numbered` off, a channel number is a fault.
     """
-    with nifti_files(source, scratch) as files:
-        found = FoundCases([], [], [])
-        for case_id, roles in group_files(files).items():
-            case, causes = _assemble(case_id, roles, modalities, numbered)
-            (found.incomplete if causes else found.cases).append(case)
-            found.faults.extend(CaseError(case_id, causes).faults)
-        if not found.cases and not found.faults:
-            raise InputError(
-                f"Found no case in {source}. Scans need names such as <id>_t1ce.nii.gz, <id>-t1c.nii.gz or "
-                f"<id>_0000.nii.gz; the first file there is {files[0].name}."
-            )
-        yield found
+    files = source.nifti_files
+    found = Download([], [], [])
+    for case_id, roles in group_files(files).items():
+        case, causes = _assemble(case_id, roles, modalities, numbered)
+        (found.incomplete if causes else found.cases).append(case)
+        found.faults.extend(CaseError(case_id, causes).faults)
+    if not found.cases and not found.faults:
+        raise InputError(
+            f"Found no case in {source.path}. Scans need names such as <id>_t1ce.nii.gz, <id>-t1c.nii.gz or "
+            f"<id>_0000.nii.gz; the first file there is {files[0].name}."
+        )
+    return found
 
 
 def _assemble(
     case_id: str, roles: FilesByRole, modalities: Sequence[str] | None, numbered: bool
-) -> tuple[Case, list[str]]:
+) -> tuple[CaseFiles, list[str]]:
     editions = candidate_editions(case_id)
     needed = modalities or (editions[0].modalities if editions else MODALITIES)
     present = [paths[0] for paths in roles.values()]
     labels = roles[LABELS][0] if LABELS in roles else None
     if doubled := {role: paths for role, paths in roles.items() if len(paths) > 1}:
-        return Case(case_id, {}, None), _describe_doubles(doubled)
+        return CaseFiles(case_id, {}, None), _describe_doubles(doubled)
 
     if numbers := sorted(role for role in roles if isinstance(role, int)):
         first = roles[numbers[0]][0]
         if not numbered:
             cause = f"{first} has a channel number, which does not say its modality. Use the original files."
-            return Case(case_id, {}, None), [cause]
+            return CaseFiles(case_id, {}, None), [cause]
         if numbers != list(range(len(needed))):
             have = ", ".join(f"_{number:04d}" for number in numbers)
             want = ", ".join(f"_{number:04d} ({modality})" for number, modality in enumerate(needed))
-            return Case(case_id, {}, None), [f"{first.parent} has the channels {have}, but needs {want}."]
+            return CaseFiles(case_id, {}, None), [
+                f"{first.parent} has the channels {have}, but needs {want}."
+            ]
         if named := [paths[0] for role, paths in roles.items() if role in MODALITIES]:
-            return Case(case_id, {}, None), [f"this id occurs twice, as {first} and as {named[0]}."]
-        return Case(case_id, {name: roles[number][0] for number, name in enumerate(needed)}, labels), []
+            return CaseFiles(case_id, {}, None), [f"this id occurs twice, as {first} and as {named[0]}."]
+        return CaseFiles(case_id, {name: roles[number][0] for number, name in enumerate(needed)}, labels), []
 
     if is_stacked := STACKED in roles and not roles.keys() & set(MODALITIES):
         roles = dict.fromkeys(STACKED_MODALITIES, roles[STACKED])
@@ -118,7 +96,7 @@ def _assemble(
     missing = ", ".join(modality for modality in needed if modality not in images)
     listed = ", ".join([str(present[0]), *(path.name for path in present[1:])])
     causes = [f"the {missing} scan is missing. Found only {listed}."] if missing else []
-    return Case(case_id, images, labels, is_stacked), causes
+    return CaseFiles(case_id, images, labels, is_stacked), causes
 
 
 def _describe_doubles(doubled: FilesByRole) -> list[str]:
@@ -129,7 +107,9 @@ def _describe_doubles(doubled: FilesByRole) -> list[str]:
     return [f"two files are its {names[role]}: {' and '.join(map(str, doubled[role]))}." for role in doubled]
 
 
-def read_volumes(case: Case, modalities: Iterable[str], *, with_labels: bool = False) -> dict[str, Volume]:
+def read_volumes(
+    case: CaseFiles, modalities: Iterable[str], *, with_labels: bool = False
+) -> dict[str, Volume]:
     """The case's files by modality, and under LABELS, once all are whole and lie on one grid."""
     volumes: dict[str, Volume] = {}
     causes: dict[str, None] = {}  # an ordered set
@@ -148,14 +128,7 @@ def read_volumes(case: Case, modalities: Iterable[str], *, with_labels: bool = F
                 volumes[role] = read_volume(case.images[role])
         except InputError as error:
             causes[str(error)] = None
-
-    def mismatches(reference: Volume) -> list[str]:
-        found = (shape_mismatch(v, reference) or affine_mismatch(v, reference) for v in volumes.values())
-        return [message for message in found if message]
-
-    if volumes and mismatches(next(iter(volumes.values()))):  # blame the odd one out
-        fewest: list[str] = min(map(mismatches, volumes.values()), key=len)
-        causes |= dict.fromkeys(fewest)
+    causes |= dict.fromkeys(grid_mismatches(list(volumes.values())))
     if causes:
         raise CaseError(case.id, causes)
     return volumes
@@ -168,9 +141,9 @@ def _read_stack(path: Path) -> Volume:
     return stack
 
 
-def read_case(case: Case, modalities: Sequence[str]) -> Scan:
+def read_case(case: CaseFiles, modalities: Sequence[str]) -> Image:
     volumes = read_volumes(case, modalities)
     like = volumes[modalities[0]]
     # Stacked as (channel, z, y, x), the order of the files and of nnU-Net, so no voxel is reordered.
     stacked = np.stack([volumes[modality].voxels.T for modality in modalities], dtype=np.float32)
-    return Scan(stacked.transpose(0, 3, 2, 1), like)
+    return like.as_image(stacked.transpose(0, 3, 2, 1))

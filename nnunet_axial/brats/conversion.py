@@ -1,172 +1,117 @@
-"""From a BraTS download to a dataset in nnUNet_raw, which appears whole or not at all."""
+"""The cases of a BraTS download, checked voxel by voxel and written in nnU-Net's order."""
 
-import os
-import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from threading import Event
 
-from nnunet_axial.brats.cases import Case, find_cases
-from nnunet_axial.brats.editions import Edition, stated_edition
+from nnunet_axial.brats.cases import CaseFiles, find_cases, read_volumes
+from nnunet_axial.brats.editions import (
+    Edition,
+    candidate_editions,
+    check_label_values,
+    describe_labels,
+    editions_of,
+    patient_of,
+    pooled_edition,
+    stated_edition,
+)
 from nnunet_axial.brats.filenames import LABELS
-from nnunet_axial.brats.schemes import DATASET_KEY, Target, describe_dataset, standard_scheme
-from nnunet_axial.brats.survey import Survey, survey_cases
-from nnunet_axial.data.nifti import Volume, encode_volume, same_geometry_fields
-from nnunet_axial.data.splits import Fold, cross_validation, hold_out
-from nnunet_axial.errors import InputError, refuse_faults
-from nnunet_axial.folders import Root, datasets_numbered, nnunet_folder
-from nnunet_axial.locks import exclusive
-from nnunet_axial.storage import write_json
-
-Split = Literal["5-fold", "7:1:2"]
-_DERIVED_ROOTS: tuple[Root, Root] = ("nnUNet_preprocessed", "nnUNet_results")
+from nnunet_axial.brats.schemes import Target, describe_dataset, standard_tissues
+from nnunet_axial.data.labels import count_labels
+from nnunet_axial.data.nifti import Volume, label_values_in, read_labels
+from nnunet_axial.data.parallel import map_cases
+from nnunet_axial.data.sources import Source
+from nnunet_axial.data.staging import write_case
+from nnunet_axial.data.surveys import CaseSummary, Survey, fingerprints_of, label_volumes_ml
+from nnunet_axial.errors import CaseError, InputError, refuse_faults
 
 
-@dataclass(frozen=True)
-class Conversion:
-    folder: Path
-    survey: Survey
-    folds: list[Fold]
-    held_out: list[str]  # labelled cases in imagesTs and labelsTs
-
-
-def survey_source(
-    source: Path, *, edition: Edition | str | None = None, workers: int | None = None
+def convert_cases(
+    source: Source, staged: Path | None, edition: str | None, target: Target, workers: int | None
 ) -> Survey:
-    """Check a download as `convert_dataset` would, and write nothing."""
+    """Read every case, and write the sound ones into `staged` for as long as no fault has turned up."""
     named = stated_edition(edition)
-    with find_cases(source, named.modalities if named else None, numbered=False) as found:
-        return survey_cases(found, named, workers=workers)
+    found = find_cases(source, named.modalities if named else None, numbered=False)
+    cases = {case.id: case for case in (*found.cases, *found.incomplete) if case.images}
+    if not cases:
+        refuse_faults(found.faults)
+    try:
+        editions = editions_of(cases, lambda case_id: label_values_in(cases[case_id].labels), named=named)
+        pool = pooled_edition(editions.values())
+    except InputError as error:
+        raise InputError("\n  ".join([str(error), *found.faults])) from error
+    incomplete = {case.id for case in found.incomplete}
+    has_fault = Event()
+
+    def visit(case: CaseFiles) -> CaseSummary:
+        own = editions[case.id]
+        modalities = list(case.images if case.id in incomplete else own.modalities)
+        try:
+            volumes = _read(case, modalities, own)
+            summary = _summarise(case.id, own, volumes)
+        except InputError:
+            has_fault.set()
+            raise
+        if staged and not (found.faults or has_fault.is_set()):
+            labels = (
+                standard_tissues(own, target).from_edition(volumes[LABELS].voxels, own)
+                if case.labels
+                else None
+            )
+            write_case(staged, case.id, [volumes[modality] for modality in modalities], labels)
+        return summary
+
+    outcomes = map_cases(visit, cases, "Converting" if staged else "Checking", workers)
+    sound = [summary for summary in outcomes.results.values() if summary.id not in incomplete]
+    notes = _notes(pool, {summary.id: editions[summary.id] for summary in sound})
+    faults = found.faults + outcomes.faults
+    return Survey(_default_name(pool), describe_dataset(pool, target), sound, faults, notes, patient_of)
 
 
-def convert_dataset(
-    source: Path,
-    dataset_id: int,
-    *,
-    edition: Edition | str | None = None,
-    target: Target = "regions",
-    split: Split = "5-fold",
-    name: str | None = None,
-    overwrite: bool = False,
-    workers: int | None = None,
-) -> Conversion:
-    named = stated_edition(edition)
-    if not 1 <= dataset_id <= 999:
-        raise InputError(f"The dataset id must be from 1 to 999, not {dataset_id}.")
-    if name is not None and not re.fullmatch(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*", name):
-        raise InputError(f"The name {name!r} may hold only letters, digits and single - or _ between them.")
-    with _workspace(dataset_id, source) as workspace:
-        replaced, name = _check_destination(dataset_id, source, name, overwrite)
-        staged = workspace / "dataset"
-        for part in ("imagesTr", "labelsTr"):
-            (staged / part).mkdir(parents=True)
-        modalities = named.modalities if named else None
-        with find_cases(source, modalities, numbered=False, scratch=workspace) as found:
-            survey = survey_cases(found, named, partial(_write_case, staged, target), workers)
-        refuse_faults(survey.faults)
+def _read(case: CaseFiles, modalities: list[str], edition: Edition) -> dict[str, Volume]:
+    try:
+        return read_volumes(case, modalities, with_labels=True)
+    except CaseError as error:
+        raise CaseError(case.id, [*error.causes, *_unknown_labels(case, edition)]) from error
 
-        held_out: list[str] = []
-        if split == "7:1:2":
-            fold, held_out = hold_out(survey.patients)
-            _move_to_test_set(staged, held_out, len(survey.edition.modalities))
-        folds = [fold] if held_out else cross_validation(survey.patients)
-        description = describe_dataset(survey.edition, target)
-        description[DATASET_KEY]["same_scans"] = survey.same_scans
-        training_cases = sum(map(len, survey.patients)) - len(held_out)
-        description |= {"numTraining": training_cases, "file_ending": ".nii.gz"}
-        write_json(staged / "dataset.json", description)
-        write_json(staged / "splits_final.json", folds)
 
-        folder = workspace.parent / f"Dataset{dataset_id:03d}_{name or _default_name(survey.edition)}"
-        for number, old in enumerate(replaced):
-            if old.parent == workspace.parent or old.is_symlink():
-                shutil.move(old, workspace / f"replaced-{number}")  # in one step, unlike deleting
-            else:
-                shutil.rmtree(old)
-        staged.rename(folder)
-    return Conversion(folder, survey, folds, held_out)
+def _unknown_labels(case: CaseFiles, edition: Edition) -> list[str]:
+    """These are worth listing in the same pass as the case's other faults."""
+    values: Mapping[int, int] = {}
+    with suppress(InputError):
+        values = count_labels(read_labels(case.labels).voxels) if case.labels else {}
+    try:
+        check_label_values(values, edition, case.labels)
+    except InputError as error:
+        return [str(error)]
+    return []
+
+
+def _summarise(case_id: str, edition: Edition, volumes: dict[str, Volume]) -> CaseSummary:
+    fingerprints = fingerprints_of(volume.voxels for role, volume in volumes.items() if role != LABELS)
+    if not (labels := volumes.get(LABELS)):
+        return CaseSummary(case_id, None, fingerprints)
+    counts = count_labels(labels.voxels)
+    check_label_values(counts, edition, labels.path)
+    return CaseSummary(case_id, label_volumes_ml(counts, labels, edition.scheme), fingerprints)
+
+
+def _notes(pool: Edition, editions: Mapping[str, Edition]) -> list[str]:
+    counts = Counter(edition.name for edition in editions.values())
+    pooled = ", ".join(f"{count} from {name}" for name, count in sorted(counts.items()))
+    notes = [f"Edition: {pool.name}" + (f" ({pooled})" if len(counts) > 1 else "")]
+    for case_id, edition in editions.items():
+        by_id = candidate_editions(case_id)
+        if by_id and all(other.labels != edition.labels for other in by_id):
+            notes.append(
+                f"Note: labels are read as {describe_labels(edition)}, as asked, but ids such as "
+                f"{case_id} are from edition {by_id[0].name} ({describe_labels(by_id[0])})."
+            )
+            break
+    return notes
 
 
 def _default_name(edition: Edition) -> str:
     return ("BraTS" if edition.name[0].isdigit() else "") + edition.name.upper().replace("-", "")
-
-
-@contextmanager
-def _workspace(dataset_id: int, source: Path) -> Iterator[Path]:
-    """A hidden folder in nnUNet_raw for one conversion at a time. What a killed one left is cleared."""
-    raw = nnunet_folder("nnUNet_raw")
-    if not source.exists():
-        raise InputError(f"{source} does not exist.")
-    if raw.resolve().is_relative_to(source.resolve()):
-        raise InputError(f"nnUNet_raw ({raw}) lies inside {source}. Name the folder of the download itself.")
-    raw.mkdir(parents=True, exist_ok=True)
-    workspace = raw / f".converting-{dataset_id:03d}"
-    lock = workspace.with_suffix(".lock")
-    with exclusive(lock, f"Another process is converting dataset {dataset_id} in {raw}."):
-        shutil.rmtree(workspace, ignore_errors=True)
-        workspace.mkdir()
-        try:
-            yield workspace
-        finally:
-            shutil.rmtree(workspace, ignore_errors=True)
-            lock.unlink(missing_ok=True)
-
-
-def _check_destination(
-    dataset_id: int, source: Path, name: str | None, overwrite: bool
-) -> tuple[list[Path], str | None]:
-    """The folders that the new dataset replaces, and its name if that is settled."""
-    preprocessed, results = (
-        datasets_numbered(root, dataset_id) if os.environ.get(root) else [] for root in _DERIVED_ROOTS
-    )
-    # The preprocessed folder goes first: left behind, its old folds and voxels would be trained on.
-    replaced = preprocessed + datasets_numbered("nnUNet_raw", dataset_id)
-    if (taken := replaced[::-1] + results) and not overwrite:
-        raise InputError(
-            f"{taken[0]} already exists. Choose another --id, or pass --overwrite to replace this dataset's "
-            "raw and preprocessed data."
-        )
-    for old in replaced:
-        if source.resolve().is_relative_to(old.resolve()):
-            raise InputError(f"{source} lies inside {old}, which --overwrite would delete.")
-        if any(old.resolve() == trained.resolve() for trained in results):
-            raise InputError(f"{old} is also a results folder, and trained models are never deleted.")
-    if results:  # nnU-Net refuses two names for one id
-        kept_name = results[0].name.split("_", 1)[1]
-        if name not in (None, kept_name):
-            raise InputError(f"{results[0]} exists, so dataset {dataset_id} must keep the name {kept_name}.")
-        name = kept_name
-    return list(dict.fromkeys(replaced)), name
-
-
-def _write_case(
-    staged: Path, target: Target, case: Case, edition: Edition, volumes: dict[str, Volume]
-) -> None:
-    images = staged / ("imagesTr" if case.labels else "imagesTs")
-    images.mkdir(exist_ok=True)
-    like = volumes[edition.modalities[0]]
-    for number, modality in enumerate(edition.modalities):
-        volume, path = volumes[modality], images / f"{case.id}_{number:04d}.nii.gz"
-        # Readers differ in which header fields they trust, so all files of a case get the same ones.
-        is_plain = volume.is_gzipped and len(volume.header.get_data_shape()) == 3
-        if is_plain and same_geometry_fields(volume.header, like.header):
-            shutil.copyfile(volume.path, path)
-        else:
-            with path.open("wb") as file:
-                encode_volume(file, volume.voxels, like)
-    if case.labels:
-        labels = standard_scheme(edition, target).from_edition(volumes[LABELS].voxels, edition)
-        with (staged / "labelsTr" / f"{case.id}.nii.gz").open("wb") as file:
-            encode_volume(file, labels, like)
-
-
-def _move_to_test_set(staged: Path, case_ids: list[str], channels: int) -> None:
-    endings = {"images": [f"_{number:04d}.nii.gz" for number in range(channels)], "labels": [".nii.gz"]}
-    for kind, of_kind in endings.items():
-        (staged / f"{kind}Ts").mkdir(exist_ok=True)
-        for name in (case_id + ending for case_id in case_ids for ending in of_kind):
-            (staged / f"{kind}Tr" / name).rename(staged / f"{kind}Ts" / name)

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from nnunet_axial.data.schemes import Scheme
 from nnunet_axial.errors import InputError
 
 MODALITIES = ("T1", "T1ce", "T2", "FLAIR")
@@ -20,6 +22,11 @@ class Edition:
     has_official_scoring: bool = True
     shape: tuple[int, int, int] | None = (240, 240, 155)  # None: each case has its own
     submitted_name: str = ""  # how a name in a submission must end; each `d` is a digit
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        tissues = {value: tissue for tissue, value in self.labels.items()}
+        return Scheme(self.name, self.modalities, tissues, self.regions)
 
 
 _2018 = Edition("2018", {"NCR": 1, "ED": 2, "ET": 4}, {"WT": (1, 2, 4), "TC": (1, 4), "ET": (4,)})

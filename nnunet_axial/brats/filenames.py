@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_axial.brats.editions import EDITIONS, candidate_editions, case_id_in
+from nnunet_axial.data.cases import LABEL_FOLDERS
 from nnunet_axial.data.sources import NIFTI_ENDING
 
 LABELS = "labels"
@@ -49,7 +50,7 @@ def meaning_of(path: Path) -> Meaning | None:
     bare_id = named_id if named_id and len(named_id) == len(stem) else None
     if match := _HEAD_AND_WORD.fullmatch(stem):
         return _meaning_of_word(path, match[1] or "", re.sub("[-_]", "", match[2].lower()))
-    if path.parent.name in ("labels", "labelsTr", "labelsTs", "gt_segmentations"):
+    if path.parent.name in LABEL_FOLDERS:
         return Meaning(bare_id or stem, LABELS)
     if bare_id and candidate_editions(bare_id) == (EDITIONS["decathlon"],):
         return Meaning(bare_id, STACKED)

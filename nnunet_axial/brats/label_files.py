@@ -1,14 +1,13 @@
 """Finding references and predictions by case id, however they are named or nested."""
 
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection
 from pathlib import Path
 
 from nnunet_axial.brats.editions import case_id_in, is_brats_id
 from nnunet_axial.brats.filenames import LABELS, STACKED, folder_case_id, meaning_of, stem_of
-from nnunet_axial.data.sources import nifti_files
+from nnunet_axial.data.cases import LabelFiles
+from nnunet_axial.data.sources import Source
 from nnunet_axial.errors import InputError
 
 _PREDICTION_WORD = re.compile(r"[-_. ]?pred(iction|icted)?s?[-_. ]?", re.IGNORECASE)
@@ -17,31 +16,21 @@ _TRAILING_NUMBER = re.compile(r"(?<!\d)(\d{5}-\d{3}|\d{4}-\d|\d{5})$")
 Ranked = tuple[str, int] | None  # a case id and a rank: the lowest rank is the case's file
 
 
-@dataclass(frozen=True)
-class LabelFiles:
-    paths: dict[str, Path]  # by case id, sorted
-    faults: list[str]  # one for each case in `doubled`
-    doubled: set[str]  # cases with more than one file; those are not in `paths`
-
-
-@contextmanager
-def find_references(source: Path) -> Iterator[LabelFiles]:
+def find_references(source: Source) -> LabelFiles:
     """Label files of a download, or `<id>.nii.gz` files. Scans and `<id>_pred.nii.gz` are passed over."""
-    with nifti_files(source) as files:
-        yield _choose({path: _rank_reference(path) for path in files}, (), source, "label file")
+    ranks = {path: _rank_reference(path) for path in source.nifti_files}
+    return _choose(ranks, (), source.path, "label file")
 
 
-@contextmanager
-def find_predictions(source: Path, case_ids: Collection[str] = ()) -> Iterator[LabelFiles]:
+def find_predictions(source: Source, case_ids: Collection[str] = ()) -> LabelFiles:
     """With the expected `case_ids`, a name may also be just an id's number, as the challenges allow."""
     by_number: dict[str, list[str]] = {}
     for case_id in case_ids:
         if number := _TRAILING_NUMBER.search(case_id):
             by_number.setdefault(number[1], []).append(case_id)
     expected = set(case_ids)
-    with nifti_files(source) as files:
-        ranks = {path: _rank_prediction(path, expected, by_number) for path in files}
-        yield _choose(ranks, expected, source, "prediction")
+    ranks = {path: _rank_prediction(path, expected, by_number) for path in source.nifti_files}
+    return _choose(ranks, expected, source.path, "prediction")
 
 
 def _holds_a_scan(path: Path) -> bool:
@@ -94,14 +83,10 @@ def _choose(ranks: dict[Path, Ranked], expected: Collection[str], source: Path, 
     if not candidates:
         raise InputError(f"Found no {kind} in {source}.")
     among_brats_cases = any(map(case_id_in, candidates))
-    found = LabelFiles({}, [], set())
+    found = LabelFiles()
     for case_id, by_rank in sorted(candidates.items()):
         paths = by_rank[min(by_rank)]
         if among_brats_cases and case_id not in expected and not re.search(r"\d", case_id):
             continue  # a stray, such as mask.nii.gz
-        if len(paths) > 1:
-            found.doubled.add(case_id)
-            found.faults.append(f"{case_id}: the {kind} occurs twice: {' and '.join(map(str, paths))}.")
-        else:
-            found.paths[case_id] = paths[0]
+        found.add(case_id, paths, kind)
     return found

@@ -8,7 +8,8 @@ from scipy import ndimage
 
 from nnunet_axial.brats.editions import MODALITIES, Edition, edition_named
 from nnunet_axial.brats.filenames import STACKED_MODALITIES
-from nnunet_axial.data.nifti import relabel, write_labels, write_volume
+from nnunet_axial.data.labels import relabel
+from nnunet_axial.data.nifti import write_labels, write_volume
 
 # Brightness in T1, T1ce, T2 and FLAIR.
 CONTRASTS = {

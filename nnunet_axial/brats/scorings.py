@@ -1,11 +1,11 @@
 """The official scorings, and which of them fits a set of cases."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import cache
 
 from nnunet_axial.brats.editions import EDITIONS, Edition, pooled_edition, task_of
 from nnunet_axial.errors import InputError
-from nnunet_axial.scoring.scorings import LesionRules, Regions
+from nnunet_axial.scoring.scorings import CaseRules, LesionRules, RegionRules, Scoring
 
 
 def _rules_2023(dilations: int, threshold: int) -> LesionRules:
@@ -51,39 +51,21 @@ SCORINGS = ("legacy", *LESION_RULES)
 TASKS = tuple(LESION_RULES["lesionwise-2023"])
 
 
-@dataclass(frozen=True)
-class Scoring:
-    name: str
-    edition: Edition
-    tasks: Mapping[str, str]
-    """By case id. Empty for `legacy`, which is the same for every task."""
-    regions: tuple[str, ...]
-    caveat: str
-    """Empty if these are the official rules for the cases."""
+MEASURE_AFFINE = ("lesionwise-2024",)  # the other programs read the header's voxel sizes
 
-    @property
-    def title(self) -> str:
-        tasks = ", ".join(sorted(set(self.tasks.values())))
-        return f"{self.name}, task {tasks}" if tasks else self.name
 
-    @property
-    def measures_affine(self) -> bool:
-        """The 2024 program takes the spacing from the affine; the others read the header's voxel sizes."""
-        return self.name == "lesionwise-2024"
-
-    def rules_for(self, case_id: str) -> LesionRules | None:
-        return LESION_RULES[self.name][self.tasks[case_id]] if self.tasks else None
-
-    def label_values(self, case_id: str, edition: Edition) -> Regions:
-        """Each region that the case's rules need, in its edition's values."""
-        if not (rules := self.rules_for(case_id)):
-            return {region: edition.regions[region] for region in self.regions}
-        # The 2024 rules also fit older cases, in which there is just no cavity.
-        latest = EDITIONS["2024"]
-        return {
-            region: tuple(v for t, v in edition.labels.items() if latest.labels[t] in latest.regions[region])
-            for region in rules.dilations
-        }
+@cache
+def _case_rules(scoring: str, task: str | None, edition: Edition) -> CaseRules:
+    if not task:
+        return CaseRules(edition.regions)
+    lesions = LESION_RULES[scoring][task]
+    # The 2024 rules also fit older cases, in which there is just no cavity.
+    latest = EDITIONS["2024"]
+    regions = {}
+    for region in lesions.dilations:
+        tissues = [tissue for tissue in edition.labels if latest.labels[tissue] in latest.regions[region]]
+        regions[region] = tuple(edition.labels[tissue] for tissue in tissues)
+    return CaseRules(regions, lesions)
 
 
 def choose_scoring(
@@ -92,6 +74,7 @@ def choose_scoring(
     task: str | None = None,
     *,
     only_whole_tumour: bool = False,
+    tolerance: float | None = None,
 ) -> Scoring:
     """`editions` is by case id. By default the scoring follows the edition, and the task each case's id."""
     name, task = name and name.lower(), task and task.upper()
@@ -128,4 +111,13 @@ def choose_scoring(
         regions = [region for region in EDITIONS["2024"].regions if region in reported]
         if not task and not all(map(task_of, editions)):
             caveats.append("GLI is assumed where an id names no task; pass --task for another")
-    return Scoring(name, edition, tasks, ("WT",) if only_whole_tumour else tuple(regions), "; ".join(caveats))
+    return Scoring(
+        name,
+        regions=("WT",) if only_whole_tumour else tuple(regions),
+        of_case={case: _case_rules(name, tasks.get(case), own) for case, own in editions.items()},
+        whole_regions=RegionRules(tolerance=tolerance),
+        tasks=tuple(sorted(set(tasks.values()))),
+        edition=edition.name,
+        caveat="; ".join(caveats),
+        measures_affine=name in MEASURE_AFFINE,
+    )

@@ -6,20 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nnunet_axial.brats.cases import Case, find_cases, read_volumes
+from nnunet_axial.brats.cases import CaseFiles, find_cases, read_volumes
 from nnunet_axial.brats.editions import Edition, case_id_in, editions_of, task_of
 from nnunet_axial.brats.label_files import find_predictions
 from nnunet_axial.brats.label_order import LabelOrder, OrderName, label_order
-from nnunet_axial.data.nifti import (
-    affine_mismatch,
-    describe_shape,
-    encode_volume,
-    label_values_in,
-    read_labels,
-    shape_mismatch,
-)
-from nnunet_axial.data.parallel import map_with_progress
-from nnunet_axial.errors import CaseError, InputError, refuse_faults
+from nnunet_axial.brats.schemes import to_edition
+from nnunet_axial.data.images import affine_mismatch, describe_shape, shape_mismatch
+from nnunet_axial.data.nifti import encode_volume, label_values_in, read_labels
+from nnunet_axial.data.parallel import map_cases
+from nnunet_axial.data.sources import open_source
+from nnunet_axial.errors import InputError, refuse_faults
 from nnunet_axial.storage import atomic_write
 
 
@@ -48,40 +44,34 @@ def write_submission(
     overwrite: bool = False,
 ) -> Submission:
     _check_destination(archive, (predictions, cases), overwrite)
-    with find_cases(cases, edition.modalities if edition else None) as found, TemporaryDirectory() as staged:
+    with open_source(cases) as scans, open_source(predictions) as label_files, TemporaryDirectory() as staged:
+        found = find_cases(scans, edition.modalities if edition else None)
         inputs = {case_id_in(case.id) or case.id: case for case in found.cases}
         if not inputs:
             refuse_faults(found.faults)
         known = inputs.keys() | {case_id_in(case.id) or case.id for case in found.incomplete}
-        with find_predictions(predictions, known) as predicted:
-            paths = predicted.paths
-            edition = edition or _edition_of(inputs, paths, cases)
-            faults = found.faults + predicted.faults + _naming_faults(found.cases, edition)
-            faults += [f"{each}: {paths[each]} has no case in {cases}." for each in paths.keys() - known]
-            missing = inputs.keys() - paths.keys() - predicted.doubled
-            faults += [f"{case_id}: there is no prediction in {predictions}." for case_id in missing]
-            orders = {folder: label_order(folder, labels) for folder in {p.parent for p in paths.values()}}
+        predicted = find_predictions(label_files, known)
+        paths = predicted.paths
+        edition = edition or _edition_of(inputs, paths, cases)
+        faults = found.faults + predicted.faults + _naming_faults(found.cases, edition)
+        faults += [f"{each}: {paths[each]} has no case in {cases}." for each in paths.keys() - known]
+        missing = inputs.keys() - paths.keys() - predicted.doubled
+        faults += [f"{case_id}: there is no prediction in {predictions}." for case_id in missing]
+        orders = {folder: label_order(folder, labels) for folder in {p.parent for p in paths.values()}}
 
-            def pack(case_id: str) -> _Packed | None:
-                path, target = paths[case_id], Path(staged, f"{case_id}.nii.gz")
-                try:
-                    return _pack(inputs[case_id], path, orders[path.parent], edition, voxel_for_voxel, target)
-                except CaseError as error:
-                    faults.extend(error.faults)
-                except InputError as error:
-                    faults.append(f"{case_id}: {error}")
-                return None
+        def pack(case_id: str) -> _Packed:
+            path, target = paths[case_id], Path(staged, f"{case_id}.nii.gz")
+            return _pack(inputs[case_id], path, orders[path.parent], edition, voxel_for_voxel, target)
 
-            case_ids = sorted(inputs.keys() & paths.keys())
-            results = map_with_progress(pack, case_ids, "Checking")
-        refuse_faults(faults)
+        case_ids = sorted(inputs.keys() & paths.keys())
+        packed = map_cases(pack, {case_id: case_id for case_id in case_ids}, "Checking")
+        refuse_faults(faults + packed.faults)
         archive.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(archive) as file, zipfile.ZipFile(file, "w") as zipped:
             for path in sorted(Path(staged).iterdir()):
                 zipped.write(path, path.name)
-    packed = {case_id: result for case_id, result in zip(case_ids, results, strict=True) if result}
-    notes = _notes(packed, edition)
-    if any(order.scheme and order.scheme.is_whole_tumour for order in orders.values()):
+    notes = _notes(packed.results, edition)
+    if any(order.tissues and order.tissues.is_whole_tumour for order in orders.values()):
         notes.append("The model predicts only the whole tumour, so the other regions are empty.")
     return Submission(edition, case_ids, sorted(set(map(str, orders.values()))), notes)
 
@@ -95,7 +85,7 @@ def _check_destination(archive: Path, sources: tuple[Path, ...], overwrite: bool
         raise InputError(f"{archive} already exists. Choose another --out, or pass --overwrite.")
 
 
-def _edition_of(inputs: dict[str, Case], predictions: dict[str, Path], cases: Path) -> Edition:
+def _edition_of(inputs: dict[str, CaseFiles], predictions: dict[str, Path], cases: Path) -> Edition:
     editions = set(editions_of(inputs, lambda case_id: label_values_in(predictions.get(case_id))).values())
     if len(editions) > 1:
         names = ", ".join(sorted(edition.name for edition in editions))
@@ -103,7 +93,7 @@ def _edition_of(inputs: dict[str, Case], predictions: dict[str, Path], cases: Pa
     return editions.pop()
 
 
-def _naming_faults(cases: list[Case], edition: Edition) -> list[str]:
+def _naming_faults(cases: list[CaseFiles], edition: Edition) -> list[str]:
     ending = re.compile(r"(?<!\d)" + edition.submitted_name.replace("d", r"\d") + "$")
     faults, seen = [], set()
     for case in cases:
@@ -117,7 +107,12 @@ def _naming_faults(cases: list[Case], edition: Edition) -> list[str]:
 
 
 def _pack(
-    case: Case, prediction: Path, order: LabelOrder, edition: Edition, voxel_for_voxel: bool, target: Path
+    case: CaseFiles,
+    prediction: Path,
+    order: LabelOrder,
+    edition: Edition,
+    voxel_for_voxel: bool,
+    target: Path,
 ) -> _Packed:
     (scan,) = read_volumes(case, list(case.images)[:1]).values()
     predicted = read_labels(prediction)
@@ -125,7 +120,7 @@ def _pack(
         raise InputError(mismatch)
     if not voxel_for_voxel and (mismatch := affine_mismatch(predicted, scan)):
         raise InputError(f"{mismatch} If only the header is wrong, pass --voxel-for-voxel.")
-    voxels = order.to_edition(predicted.voxels, edition, prediction)
+    voxels = to_edition(predicted.voxels, order.scheme_for(edition), edition, prediction)
     with target.open("wb") as file:
         encode_volume(file, voxels, like=scan)  # 2023 compares the qform exactly
     return _Packed(voxels.shape, not voxels.any())

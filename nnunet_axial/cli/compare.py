@@ -6,38 +6,49 @@ from typing import Annotated
 
 import typer
 
-from nnunet_axial.cli.options import EditionOption, ScoringOption, TaskOption, WorkersOption
+from nnunet_axial.cli.options import EditionOption, ScoringOption, TaskOption, ToleranceOption, WorkersOption
 from nnunet_axial.terminal import console, print_rows, some_of
 
 MAX_SETTINGS = 15
 
 
 def compare(
-    runs: Annotated[list[Path], typer.Argument(help="Results folders or score tables, the baseline first.")],
+    runs: Annotated[list[Path], typer.Argument(help="Runs or score tables, the baseline first.")],
     out: Annotated[Path, typer.Option(help="The HTML page. Tables go beside it as .md, .tex and .csv.")],
     name: Annotated[list[str] | None, typer.Option(help="What to call each run, in their order.")] = None,
     metric: Annotated[
         list[str] | None, typer.Option(help="Test only these. Choose them before you see the results.")
     ] = None,
     common: Annotated[bool, typer.Option("--common", help="Use the cases that all the runs have.")] = False,
-    overlays: Annotated[bool, typer.Option(help="Show slices of three cases in the page.")] = True,
+    overlays: Annotated[bool, typer.Option(help="Show slices of five cases in the page.")] = True,
+    tolerance: ToleranceOption = None,
     edition: EditionOption = None,
     scoring: ScoringOption = None,
     task: TaskOption = None,
     workers: WorkersOption = None,
 ) -> None:
     """Say whether models beat a baseline, in a report with tables and figures."""
+    from nnunet_axial.conventions import describe_choice
     from nnunet_axial.evaluation import findings
     from nnunet_axial.evaluation.comparison import compare_runs
     from nnunet_axial.evaluation.report import report_paths, write_report
 
     report_paths(out)
     comparison = compare_runs(
-        runs, names=name or (), metrics=metric or (), common=common, edition=edition, scoring=scoring,
-        task=task, count_parameters=_count_parameters, workers=workers,
-    )  # fmt: skip
+        runs,
+        names=name or (),
+        metrics=metric or (),
+        common=common,
+        tolerance=tolerance,
+        edition=edition,
+        scoring=scoring,
+        task=task,
+        count_parameters=_count_parameters,
+        workers=workers,
+    )
     paths = write_report(comparison, out, overlays=overlays)
 
+    console.print(describe_choice(comparison.convention))
     console.print(findings.basis(comparison))
     for verdict in findings.verdicts(comparison):
         console.print(f"\n{verdict.headline}", style="bold")

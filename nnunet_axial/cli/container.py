@@ -28,16 +28,22 @@ def container(
     edition: WrittenEditionOption = None,
     postprocessing: PostprocessingOption = True,
 ) -> None:
-    """Write a folder that builds into a challenge container, which predicts /input into /output."""
+    """Write a folder that builds into a BraTS challenge container, which predicts /input into /output."""
     from nnunet_axial.export.container import write_container
 
-    predictor = write_container(
-        output, model, folds=fold or (), checkpoint=checkpoint, edition=edition, mirroring=mirroring,
-        fast=fast, postprocessing=postprocessing,
-    )  # fmt: skip
-    for folder, loaded in zip(model, predictor.models, strict=True):
-        console.print(f"Model: {folder} ({', '.join(path.parent.name for path in loaded.checkpoints)})")
-    console.print(f"Post-processing: {predictor.rules.describe() if predictor.rules else 'none'}")
+    predictor, labelling = write_container(
+        output,
+        model,
+        folds=fold or (),
+        checkpoint=checkpoint,
+        edition=edition,
+        mirroring=mirroring,
+        fast=fast,
+        postprocessing=postprocessing,
+    )
+    for run, loaded in zip(predictor.runs, predictor.models, strict=True):
+        console.print(f"Model: {run.path} ({', '.join(path.parent.name for path in loaded.checkpoints)})")
+    console.print(f"Post-processing: {labelling.rules.describe() if labelling.rules else 'none'}")
     size_mb = sum(path.stat().st_size for path in output.rglob("*") if path.is_file()) / 1e6
     console.print(f"Wrote {output} ({size_mb:.0f} MB): Dockerfile, requirements, wheel, entry point, weights")
     console.print(f"Next: docker build --platform linux/amd64 -t brats {shlex.quote(str(output))}")

@@ -15,9 +15,7 @@ from nnunet_axial.terminal import console
 
 MARKER = ".nnunet-axial-demo"
 SETTINGS = ("epochs=3", "steps_per_epoch=40", "validation_steps=4", "patch_size=32,32,32", "seed=0")
-RESULTS = "nnUNet_results/Dataset001_Phantoms"
-OURS = f"{RESULTS}/AxialAttentionTrainer__nnUNetPlans__aabts"
-STOCK = f"{RESULTS}/PlainNnUNetTrainer__nnUNetPlans__nnunet"
+OURS, STOCK = "1/aabts", "1/nnunet"
 
 
 def demo(
@@ -63,17 +61,17 @@ def demo(
         run("compare", STOCK, OURS, "--out", "report.html")
     _save_overlay(folder, unseen[0])
     console.print(f"\nWrote {folder / 'overlay.png'}, which shows an unseen phantom and its prediction.")
-    console.print("Next: nnunet-axial convert YOUR_BRATS_DOWNLOAD --id 137")
+    console.print("Next: nnunet-axial train YOUR_DATASET --variant nnunet --variant aabts")
 
 
 def _save_overlay(folder: Path, case: str) -> None:
+    from nnunet_axial.brats.convention import KEYS
     from nnunet_axial.brats.editions import edition_named
     from nnunet_axial.data.nifti import read_labels, read_volume
     from nnunet_axial.evaluation.overlays import save_overlay
 
-    scan = read_volume(folder / "unseen" / case / f"{case}_flair.nii.gz")
+    scan = read_volume(folder / "unseen" / case / f"{case}_flair.nii.gz").as_image()
     reference = read_labels(folder / "unseen" / case / f"{case}_seg.nii.gz").voxels
     predicted = read_labels(folder / "predictions" / f"{case}.nii.gz").voxels
-    save_overlay(
-        folder / "overlay.png", scan, reference, {"AABTS-Net": predicted}, edition_named("2021"), "FLAIR"
-    )
+    legend = {value: KEYS[tissue] for tissue, value in edition_named("2021").labels.items()}
+    save_overlay(folder / "overlay.png", scan, reference, {"AABTS-Net": predicted}, legend, "FLAIR")

@@ -6,19 +6,30 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_axial.cli.options import EditionOption, LabelsOption, ScoringOption, TaskOption, WorkersOption
+from nnunet_axial.cli.options import (
+    EditionOption,
+    LabelsOption,
+    ScoringOption,
+    TaskOption,
+    ToleranceOption,
+    WorkersOption,
+)
+from nnunet_axial.errors import refuse_faults
 from nnunet_axial.terminal import console, print_rows, some_of
 
 if TYPE_CHECKING:
     from nnunet_axial.evaluation.tables import ScoreTable
 
 MAX_NAMED = 50
+FEW_REGIONS = 6
+SHOWN_FOR_MANY = ("dice", "hd95", "surface_dice")
 
 
 def evaluate(
     predictions: Annotated[Path, typer.Argument(help="A folder or archive of predicted label files.")],
-    references: Annotated[Path, typer.Argument(help="A BraTS download, or a folder of label files.")],
+    references: Annotated[Path, typer.Argument(help="A folder of label files, a dataset or a download.")],
     out: Annotated[Path, typer.Option(help="The CSV file for the scores of each case.")],
+    tolerance: ToleranceOption = None,
     edition: EditionOption = None,
     scoring: ScoringOption = None,
     task: TaskOption = None,
@@ -31,19 +42,31 @@ def evaluate(
     ] = False,
     workers: WorkersOption = None,
 ) -> None:
-    """Score predictions by the official BraTS rules."""
+    """Score predictions: as nnU-Net does, with distances, or for BraTS by the official rules."""
+    from nnunet_axial.conventions import describe_choice
     from nnunet_axial.evaluation.evaluate import evaluate_folders
     from nnunet_axial.evaluation.tables import companion_of, prepare_table, write_table
 
     prepare_table(out)
     result = evaluate_folders(
-        predictions, references, edition=edition, scoring=scoring, task=task, labels=labels,
-        ignore_affine=ignore_affine, only_predicted=only_predicted, workers=workers,
-    )  # fmt: skip
+        predictions,
+        references,
+        tolerance=tolerance,
+        edition=edition,
+        scoring=scoring,
+        task=task,
+        labels=labels,
+        ignore_affine=ignore_affine,
+        only_predicted=only_predicted,
+        keep_going=True,
+        workers=workers,
+    )
     write_table(result.table, out)
 
-    console.print(f"Edition: {result.scoring.edition.name}")
-    console.print(f"Scoring: {result.scoring.title} ({result.scoring.caveat or 'the official rules'})")
+    console.print(describe_choice(result.convention))
+    if result.scoring.edition:
+        console.print(f"Edition: {result.scoring.edition}")
+    console.print(f"Scoring: {result.scoring.describe()}")
     console.print(f"Predictions: {'; '.join(result.prediction_orders)}")
     console.print(f"References: {'; '.join(result.reference_orders)}")
     _show_summary(result.table)
@@ -53,22 +76,37 @@ def evaluate(
         console.print(f"No prediction, so the worst scores ({len(missing)}): {some_of(missing, MAX_NAMED)}.")
         console.print("If these were never meant to be predicted, pass --only-predicted.")
     console.print(f"Wrote {out}, and the rules used to {companion_of(out)}")
+    refuse_faults(result.faults, "Those cases are not in the table or the means.")
     console.print(
         f"Next: nnunet-axial compare BASELINE.csv {shlex.quote(str(out.absolute()))} --out report.html"
     )
 
 
 def _show_summary(table: "ScoreTable") -> None:
-    import numpy as np
-
     from nnunet_axial.scoring.metrics import METRICS
 
-    cases = list(table.scores)
-    regions, metrics = (list(dict.fromkeys(names)) for names in zip(*table.columns, strict=True))
-    rows = [["", *regions]]
+    regions = list(dict.fromkeys(region for region, _ in table.columns))
+    metrics = list(dict.fromkeys(metric for _, metric in table.columns))
+    has_many = len(regions) > FEW_REGIONS
+    rows = [["", *regions, *["Mean"] * (len(regions) > 1)]]
     for metric in metrics:
-        values, text = table.values(cases, [(region, metric) for region in regions]), METRICS[metric].format
-        name = f"{metric} (mm)" if METRICS[metric].kind == "distance" else metric
-        rows.append([name, *(f"{text(column.mean())} ({text(np.median(column))})" for column in values.T)])
-    console.print(f"\nMean (median) of {len(cases)} {'case' if len(cases) == 1 else 'cases'}")
-    print_rows(rows)
+        if not has_many or metric in SHOWN_FOR_MANY:
+            name = f"{metric} ({table.unit})" if METRICS[metric].kind == "distance" else metric
+            rows.append([name, *_summaries(table, metric, regions)])
+    count = len(table.scores)
+    console.print(f"\nMean (median) of {count} {'case' if count == 1 else 'cases'}")
+    print_rows([list(column) for column in zip(*rows, strict=True)] if has_many else rows)
+
+
+def _summaries(table: "ScoreTable", metric: str, regions: list[str]) -> list[str]:
+    """For each region, and then the mean of their means, which is nnU-Net's `foreground_mean`."""
+    import numpy as np
+
+    from nnunet_axial.scoring.averages import mean, median
+    from nnunet_axial.scoring.metrics import METRICS
+
+    text = METRICS[metric].format
+    by_region = table.values(list(table.scores), [(region, metric) for region in regions]).T
+    cells = [f"{text(mean(values))} ({text(median(values))})" for values in by_region]
+    overall = mean(np.array([mean(values) for values in by_region]))
+    return [*cells, text(overall)] if len(regions) > 1 else cells

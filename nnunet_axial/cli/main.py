@@ -19,7 +19,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 @app.callback()
 def overview() -> None:
-    """AABTS-Net and LGMSU-Net for nnU-Net v2, from a BraTS download to a submission."""
+    """AABTS-Net and LGMSU-Net for nnU-Net v2, with fast prediction and a fair comparison."""
 
 
 for name in COMMANDS:

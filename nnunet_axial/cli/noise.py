@@ -1,9 +1,8 @@
 """`nnunet-axial noise`."""
 
-import math
+from dataclasses import astuple, fields
 from pathlib import Path
-from statistics import mean
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,14 +12,18 @@ from nnunet_axial.cli.options import (
     EditionOption,
     FoldsOption,
     MirroringOption,
+    ModelOption,
 )
-from nnunet_axial.errors import InputError
+from nnunet_axial.errors import refuse_faults
 from nnunet_axial.terminal import console, print_rows, some_of
+
+if TYPE_CHECKING:
+    from nnunet_axial.analysis.noise import NoisyDice
 
 
 def noise(
     cases: Annotated[Path, typer.Argument(help="Labelled cases that the model was not trained on.")],
-    model: Annotated[Path, typer.Option(help="A results folder.")],
+    model: ModelOption,
     out: Annotated[Path, typer.Option(help="The CSV file for each case's Dice.")],
     sigma: Annotated[
         list[float] | None, typer.Option(help="In standard deviations of the scan. Default: 0.25 and 0.5.")
@@ -34,31 +37,38 @@ def noise(
 ) -> None:
     """Measure how much Dice a model loses to added Gaussian noise."""
     from nnunet_axial.analysis.noise import NoisyDice, dice_under_noise
+    from nnunet_axial.conventions import describe_choice
     from nnunet_axial.inference.predictor import Predictor
     from nnunet_axial.outputs import csv_text, prepare_output, write_text
 
-    sigmas = sorted({0.0, *(sigma or (0.25, 0.5))})
-    if not all(math.isfinite(value) and value >= 0 for value in sigmas):
-        raise InputError("--sigma must be a number, 0 or above.")
-    prepare_output(out, ",".join(NoisyDice._fields))
+    header = [field.name for field in fields(NoisyDice)]
+    prepare_output(out, ",".join(header))
     predictor = Predictor(model, folds=fold or (), checkpoint=checkpoint, device=device, mirroring=mirroring)
-    scores = list(dice_under_noise(predictor, cases, sigmas, edition, seed))
-    write_text(out, csv_text([NoisyDice._fields, *scores]))
+    study = dice_under_noise(predictor, cases, sorted({0.0, *(sigma or (0.25, 0.5))}), edition, seed)
+    write_text(out, csv_text([header, *map(astuple, study.scores)]))
 
-    regions, case_ids = list(dict.fromkeys(s.region for s in scores)), {score.case for score in scores}
-    means = {
-        value: [mean(s.dice for s in scores if (s.sigma, s.region) == (value, region)) for region in regions]
-        for value in sigmas
-    }
-    rows = [
-        [
-            f"{value:g}",
-            *(f"{dice:.3f} ({dice - clean:+.3f})" for dice, clean in zip(row, means[0], strict=True)),
-        ]
-        for value, row in means.items()
-    ]
+    case_ids = {score.case for score in study.scores}
+    console.print(describe_choice(study.convention))
     console.print(f"Mean Dice (and its change) of {len(case_ids)} case(s)")
-    print_rows([["Sigma", *regions], *rows])
+    _show_means(study.scores)
     if seen := sorted(case_ids & predictor.models[0].training_cases):
         console.print(f"These flatter the model, which was trained on {some_of(seen)}.")
-    console.print(f"Wrote {out}\nNext: the same command with another --model")
+    console.print(f"Wrote {out}")
+    refuse_faults(study.faults, "Those cases are not in the table or the means.")
+    console.print("Next: the same command with another --model")
+
+
+def _show_means(scores: list["NoisyDice"]) -> None:
+    import numpy as np
+
+    from nnunet_axial.scoring.averages import mean
+
+    by_region: dict[str, dict[float, list[float]]] = {}
+    for score in scores:
+        by_region.setdefault(score.region, {}).setdefault(score.sigma, []).append(score.dice)
+    sigmas = sorted({score.sigma for score in scores})
+    rows = [["Sigma", *(f"{sigma:g}" for sigma in sigmas)]]
+    for region, by_sigma in by_region.items():
+        means = [mean(np.array(by_sigma[sigma])) for sigma in sigmas]
+        rows.append([region, *(f"{dice:.3f} ({dice - means[0]:+.3f})" for dice in means)])
+    print_rows(rows)

@@ -13,23 +13,35 @@ FoldsOption = Annotated[
     list[str] | None, typer.Option(help="A fold's number, or `all`. Repeat it for more. Default: every fold.")
 ]
 CheckpointOption = Annotated[Literal["final", "best"], typer.Option(help="Which weights of each fold.")]
-ModelsOption = Annotated[list[Path], typer.Option(help="A results folder. Repeat it for an ensemble.")]
+ModelOption = Annotated[Path, typer.Option(help="A results folder, or DATASET/VARIANT.")]
+ModelsOption = Annotated[
+    list[Path], typer.Option(help="A results folder, or DATASET/VARIANT. Repeat it for an ensemble.")
+]
 FastOption = Annotated[bool, typer.Option("--fast", help="Spend mirrors and folds only on suspect tiles.")]
 MirroringOption = Annotated[bool, typer.Option(help="Average over mirrored copies.")]
 PostprocessingOption = Annotated[bool, typer.Option(help="Apply the rules that `tune` saved.")]
 WrittenEditionOption = Annotated[
-    str | None, typer.Option(help="Whose labels to write. Default: the input's.")
+    str | None, typer.Option(help="The BraTS edition whose labels to write, or none. Default: the input's.")
 ]
 
 EditionOption = Annotated[
-    str | None, typer.Option(help=f"Where the files do not settle it: {', '.join(sorted(EDITIONS))}.")
+    str | None,
+    typer.Option(
+        help=f"For BraTS, where the files do not settle it: {', '.join(sorted(EDITIONS))}, or none."
+    ),
 ]
-ScoringOption = Annotated[str | None, typer.Option(help=f"{', '.join(SCORINGS)}. Default: the edition's.")]
+ScoringOption = Annotated[
+    str | None, typer.Option(help=f"For BraTS: {', '.join(SCORINGS)}. Default: the edition's.")
+]
 TaskOption = Annotated[
-    str | None, typer.Option(help=f"Whose lesion-wise rules: {', '.join(TASKS)}. Default: from each case id.")
+    str | None,
+    typer.Option(help=f"Whose lesion-wise BraTS rules: {', '.join(TASKS)}. Default: from each case id."),
+]
+ToleranceOption = Annotated[
+    float | None, typer.Option(help="Add the surface Dice at this distance, in the images' unit.")
 ]
 WorkersOption = Annotated[int | None, typer.Option(min=1, help="Cases to work on at once.")]
 LabelsOption = Annotated[
     Literal["nnunet", "edition"] | None,
-    typer.Option(help="The predictions' label order, where their folder does not show it."),
+    typer.Option(help="BraTS predictions' label order, where their folder does not show it."),
 ]

@@ -3,7 +3,7 @@
 import gc
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,14 +17,23 @@ from nnunet_axial.cli.options import (
     PostprocessingOption,
     WrittenEditionOption,
 )
+from nnunet_axial.errors import refuse_faults
 from nnunet_axial.terminal import console
+
+if TYPE_CHECKING:
+    from nnunet_axial.inference.predictor import Labelling, Sizes
+
+MAX_REGIONS_SHOWN = 6
 
 
 def predict(
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="BraTS cases as downloaded, one case, or `_0000` files.")
+        Path,
+        typer.Argument(
+            metavar="INPUT", help="A folder or archive of `_0000` files, one case, or a BraTS download."
+        ),
     ],
-    output: Annotated[Path, typer.Argument(help="The folder for <id>.nii.gz.")],
+    output: Annotated[Path, typer.Argument(help="The folder for the label files.")],
     model: ModelsOption,
     fold: FoldsOption = None,
     checkpoint: CheckpointOption = "final",
@@ -38,10 +47,9 @@ def predict(
     ] = False,
     device: DeviceOption = None,
 ) -> None:
-    """Segment cases with our models or stock nnU-Net's, in the labels of their BraTS edition."""
+    """Segment cases with our models or stock nnU-Net's."""
     # Imports make no garbage, but Python would spend a second looking for it, and another as it exits.
     gc.disable()
-    from nnunet_axial.errors import refuse_faults
     from nnunet_axial.inference.batch import VOLUMES, predict_folder
     from nnunet_axial.inference.predictor import Predictor
 
@@ -49,20 +57,17 @@ def predict(
     gc.enable()
 
     predictor = Predictor(
-        model, folds=fold or (), checkpoint=checkpoint, device=device, mirroring=mirroring, fast=fast,
+        model,
+        folds=fold or (),
+        checkpoint=checkpoint,
+        device=device,
+        mirroring=mirroring,
+        fast=fast,
         postprocessing=postprocessing,
-    )  # fmt: skip
-    for folder, loaded in zip(model, predictor.models, strict=True):
-        folds = ", ".join(path.parent.name for path in loaded.checkpoints)
-        console.print(f"Model: {folder} ({folds}) on {loaded.device}")
-    if predictor.rules:
-        console.print(f"Post-processing: {predictor.rules.describe()}")
-    elif predictor.ignores_rules:
-        console.print("Post-processing: none, because these models were not tuned to the same rules")
-
-    def show(case_id: str, volumes_ml: dict[str, float]) -> None:
-        console.print(f"{case_id}: " + ", ".join(f"{name} {ml:.1f} mL" for name, ml in volumes_ml.items()))
-
+    )
+    for stage in (stage for loaded in predictor.models for stage in loaded.stages):
+        folds = ", ".join(path.parent.name for path in stage.checkpoints)
+        console.print(f"Model: {stage.checkpoints[0].parents[1]} ({folds}) on {stage.device}")
     report = predict_folder(
         predictor,
         source,
@@ -70,12 +75,32 @@ def predict(
         edition=edition,
         probabilities=probabilities,
         overwrite=overwrite,
-        on_case=show,
+        on_start=_show_labelling,
+        on_case=_show_case,
     )
-    if report.volumes_ml:
-        editions = ", ".join(sorted({report.editions[case_id].name for case_id in report.volumes_ml}))
+    if report.sizes:
         skipped = f" ({len(report.skipped)} already done)" if report.skipped else ""
-        console.print(f"Wrote {len(report.volumes_ml)} predictions{skipped} and {VOLUMES} to {output}")
-        console.print(f"Labels: edition {editions}")
+        console.print(f"Wrote {len(report.sizes)} predictions{skipped} and {VOLUMES} to {output}")
+        console.print(f"Labels: {report.describe_labels()}")
     refuse_faults(report.faults, "Those cases were not predicted.")
     console.print(f"Next: nnunet-axial evaluate {shlex.quote(str(output))} REFERENCES --out scores.csv")
+
+
+def _show_labelling(labelling: "Labelling") -> None:
+    from nnunet_axial.conventions import describe_choice
+
+    console.print(describe_choice(labelling.convention))
+    if labelling.rules:
+        console.print(f"Post-processing: {labelling.rules.describe()}")
+    elif labelling.ignores_rules:
+        console.print("Post-processing: none, because these models were not tuned to the same rules")
+
+
+def _show_case(case_id: str, sizes: "Sizes") -> None:
+    if len(sizes.by_region) > MAX_REGIONS_SHOWN:
+        found = sum(size > 0 for size in sizes.by_region.values())
+        console.print(f"{case_id}: found {found} of {len(sizes.by_region)} classes")
+        return
+    decimals = 0 if sizes.unit == "px" else 1
+    listed = (f"{name} {size:.{decimals}f} {sizes.unit}" for name, size in sizes.by_region.items())
+    console.print(f"{case_id}: {', '.join(listed)}")

@@ -21,13 +21,18 @@ def submit(
     ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing archive.")] = False,
 ) -> None:
-    """Check predictions against the input cases and the challenge's rules, and write the archive."""
+    """Check predictions against the input cases and the BraTS rules, and write the archive."""
     from nnunet_axial.brats.submission import write_submission
 
     submission = write_submission(
-        predictions, cases, out, edition=stated_edition(edition), labels=labels,
-        voxel_for_voxel=voxel_for_voxel, overwrite=overwrite,
-    )  # fmt: skip
+        predictions,
+        cases,
+        out,
+        edition=stated_edition(edition),
+        labels=labels,
+        voxel_for_voxel=voxel_for_voxel,
+        overwrite=overwrite,
+    )
     chosen = submission.edition
     for order in submission.label_orders:
         console.print(f"Read the predictions in {order}.")

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from nnunet_axial.cli.options import DeviceOption, FoldsOption
-from nnunet_axial.errors import InputError
 from nnunet_axial.terminal import console
 
 
@@ -21,7 +20,7 @@ def train(
     ] = None,
     start_from: Annotated[
         Path | None,
-        typer.Option("--from", help="Start aabts-concat from this stock checkpoint or results folder."),
+        typer.Option("--from", help="Start aabts-concat from this stock checkpoint or run."),
     ] = None,
     tag: Annotated[str | None, typer.Option(help="Added to each run's name, to keep it apart.")] = None,
     configuration: Annotated[str | None, typer.Option(help="Build on this, not on 3d_fullres or 2d.")] = None,
@@ -33,52 +32,39 @@ def train(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="For sbatch, such as partition=gpu.")
     ] = None,
 ) -> None:
-    """Train variants x folds. Finished runs are skipped and unfinished ones go on."""
-    from nnunet_axial.recipes.choices import choose, parse_pairs
-    from nnunet_axial.recipes.variants import DEFAULT_VARIANT
+    """Train variants x folds. Finished runs are skipped and unfinished ones go on with their settings."""
+    from nnunet_axial.data.run_folders import short_name
+    from nnunet_axial.recipes.choices import parse_pairs
+    from nnunet_axial.training.launch import train_variants
 
-    values = parse_pairs(settings or (), "--set") | (
-        {"start_from": str(start_from.resolve())} if start_from else {}
-    )
-    choices = choose(
-        variant or ["aabts-concat" if start_from else DEFAULT_VARIANT], values, configuration, tag
-    )
     sbatch = parse_pairs((option.lstrip("-") for option in slurm_option or ()), "--slurm-option")
-    folds = list(dict.fromkeys(map(_fold_named, fold or ())))
-    for choice in choices:
-        if choice.ignored:
-            console.print(f"{choice.name} has no setting {', '.join(choice.ignored)}, and keeps its own way.")
-
-    from nnunet_axial.training.local import local_devices, run_locally
-    from nnunet_axial.training.slurm import require_slurm, submit_to_slurm
-    from nnunet_axial.training.study import prepare_study
-
-    if slurm:
-        require_slurm()
-    devices = [] if slurm else local_devices(device)
-    runs = prepare_study(dataset, choices, folds, plans)
-    for run in (run for run in runs if run.is_finished):
-        console.print(f"{run.title}: already finished")
-    waiting = [run for run in runs if not run.is_finished]
-    if slurm and waiting:
-        logs = runs[0].model_folder.parent / "slurm"
-        for run, job in zip(
-            waiting, submit_to_slurm(waiting, device or "cuda", sbatch, logs, npz), strict=True
-        ):
-            console.print(f"{run.title}: job {job}")
-        console.print(f"Logs go to {logs}\nNext: squeue --me; run this command again for any job that fails")
+    training = train_variants(
+        dataset,
+        variant or (),
+        folds=fold or (),
+        settings=parse_pairs(settings or (), "--set"),
+        start_from=start_from,
+        tag=tag,
+        configuration=configuration,
+        plans=plans,
+        npz=npz,
+        device=device,
+        slurm=sbatch if slurm else None,
+    )
+    if training.jobs:
+        for title, job in training.jobs.items():
+            console.print(f"{title}: job {job}")
+        when = (
+            "once they have ended, for the cascade"
+            if training.awaits_first_stage
+            else "for any job that fails"
+        )
+        console.print(f"Logs go to {training.logs}\nNext: squeue --me; run this command again {when}")
         return
-    if waiting and (failures := run_locally(waiting, devices, npz)):
-        raise InputError("\n".join(failures))
-    folders = [shlex.quote(str(folder)) for folder in dict.fromkeys(run.model_folder for run in runs)]
-    console.print("Wrote " + "\n      ".join(folders))
-    if len(folders) > 1:
-        console.print(f"Next: nnunet-axial compare {' '.join(folders)} --out report.html")
+    console.print("Wrote " + "\n      ".join(map(str, training.folders)))
+    baseline_first = sorted(training.folders, key=lambda folder: not folder.name.startswith("PlainNnUNet"))
+    names = [shlex.quote(short_name(folder)) for folder in baseline_first]
+    if len(names) > 1 and fold != ["all"]:
+        console.print(f"Next: nnunet-axial compare {' '.join(names)} --out report.html")
     else:
-        console.print(f"Next: nnunet-axial predict INPUT OUTPUT --model {folders[0]}")
-
-
-def _fold_named(name: str) -> int | str:
-    if name != "all" and not name.isdecimal():
-        raise InputError(f"--fold takes a number or `all`, not {name!r}.")
-    return name if name == "all" else int(name)
+        console.print(f"Next: nnunet-axial predict INPUT OUTPUT --model {names[-1]}")

@@ -1,7 +1,7 @@
 """NIfTI files, read with every voxel checked and written with their geometry kept exactly."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from gzip import BadGzipFile
 from pathlib import Path
 from typing import IO, Any
@@ -12,14 +12,12 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.spatialimages import HeaderDataError
 from nibabel.volumeutils import apply_read_scaling
 
+from nnunet_axial.data.images import MAX_VOXELS, Image, Spacing, describe_shape
+from nnunet_axial.data.labels import as_labels, count_labels
 from nnunet_axial.errors import InputError
 from nnunet_axial.storage import atomic_write
 
-Spacing = tuple[float, float, float]
-
-MAX_VOXELS = 2**28  # 30 times a BraTS scan
 MAX_HEADER_BYTES = 2**26
-GEOMETRY_TOLERANCE_MM = 1e-3
 HEADER_BYTES = 348
 GEOMETRY_FIELDS = (
     "pixdim", "xyzt_units", "qform_code", "quatern_b", "quatern_c", "quatern_d",
@@ -39,12 +37,22 @@ class Volume:
         return self.header.get_best_affine()
 
     @property
-    def spacing_mm(self) -> Spacing:
+    def shape(self) -> tuple[int, ...]:
+        return self.voxels.shape[:3]
+
+    @property
+    def spacing(self) -> Spacing:
         x, y, z = (abs(float(size)) for size in self.header["pixdim"][1:4])
         return x, y, z
 
+    def as_image(self, voxels: np.ndarray | None = None) -> Image:
+        """Its own voxels as one channel, or other (channel, x, y, z) voxels on its grid."""
+        voxels = self.voxels[None] if voxels is None else voxels
+        return Image(voxels, self.spacing, affine=self.affine, geometry=self.header, path=self.path)
 
-def read_volume(path: Path, *, dimensions: int = 3) -> Volume:
+
+def read_volume(path: Path, *, dimensions: int | None = 3) -> Volume:
+    """With `dimensions` None, the voxels have as many axes as the file."""
     try:
         with path.open("rb") as file:
             is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
@@ -87,8 +95,9 @@ def _parse_header(start: bytes, path: Path) -> Nifti1Header:
     return header
 
 
-def _read_voxels(stream: Any, header: Nifti1Header, path: Path, dimensions: int) -> np.ndarray:
+def _read_voxels(stream: Any, header: Nifti1Header, path: Path, dimensions: int | None) -> np.ndarray:
     shape = header.get_data_shape()
+    dimensions = dimensions or len(shape)
     if any(size < 1 for size in shape) or math.prod(shape) > MAX_VOXELS:
         raise InputError(f"{path} claims {describe_shape(shape)} voxels; the limit is {MAX_VOXELS:,} in all.")
     if len(shape) < dimensions or math.prod(shape[dimensions:]) != 1:
@@ -106,55 +115,17 @@ def _read_voxels(stream: Any, header: Nifti1Header, path: Path, dimensions: int)
     return flat.reshape(shape[:dimensions], order="F")
 
 
-def describe_shape(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape))
-
-
 def read_labels(path: Path) -> Volume:
-    """A label file as uint8, whatever type it was stored in."""
     volume = read_volume(path)
-    with np.errstate(invalid="ignore"):
-        labels = volume.voxels.astype(np.uint8, copy=False)
-    if labels is not volume.voxels and (wrong := labels != volume.voxels).any():
-        example = volume.voxels[wrong][0]
-        raise InputError(f"{path} holds {example:g}, but labels are whole numbers from 0 to 255.")
-    return Volume(labels, volume.header, path, volume.is_gzipped)
-
-
-def count_labels(labels: np.ndarray) -> dict[int, int]:
-    """Voxels of each value other than 0."""
-    flat = labels.ravel(order="K")
-    return {value: int(count) for value, count in enumerate(np.bincount(flat[flat != 0])) if count}
+    return replace(volume, voxels=as_labels(volume.voxels, path))
 
 
 def label_values_in(path: Path | None) -> list[int]:
-    """For working out an edition. An unreadable file has none here, and is reported when it is used."""
+    """An unreadable file has none here, and is reported when it is used."""
     try:
         return list(count_labels(read_labels(path).voxels)) if path else []
     except InputError:
         return []
-
-
-def relabel(labels: np.ndarray, new_values: dict[int, int]) -> np.ndarray:
-    """Replace values. Those that are not named become background."""
-    result = np.zeros_like(labels, dtype=np.uint8)
-    for old, new in new_values.items():
-        result[labels == old] = new
-    return result
-
-
-def shape_mismatch(volume: Volume, reference: Volume) -> str | None:
-    ours, theirs = (describe_shape(each.voxels.shape[:3]) for each in (volume, reference))
-    if ours == theirs:
-        return None
-    return f"{volume.path} has shape {ours}, but {reference.path.name} has {theirs}."
-
-
-def affine_mismatch(volume: Volume, reference: Volume) -> str | None:
-    if np.allclose(volume.affine, reference.affine, rtol=0, atol=GEOMETRY_TOLERANCE_MM):
-        return None
-    ours, theirs = ((each.affine[:3].round(3) + 0.0).tolist() for each in (volume, reference))
-    return f"{volume.path} has the affine {ours}, but {reference.path.name} has {theirs}."
 
 
 def same_geometry_fields(first: Nifti1Header, second: Nifti1Header) -> bool:
@@ -183,4 +154,4 @@ def write_volume(path: Path, voxels: np.ndarray, like: Volume | Nifti1Header) ->
 
 
 def write_labels(path: Path, labels: np.ndarray, like: Volume | Nifti1Header) -> None:
-    write_volume(path, labels.astype(np.uint8, copy=False), like)
+    write_volume(path, as_labels(labels, path), like)

@@ -1,4 +1,4 @@
-"""The NIfTI files in a folder or an archive."""
+"""The image files in a folder or an archive."""
 
 import lzma
 import os
@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from gzip import BadGzipFile
 from pathlib import Path, PurePosixPath
@@ -19,6 +20,8 @@ from nnunet_axial.errors import InputError
 from nnunet_axial.terminal import track
 
 NIFTI_ENDING = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
+IMAGE_ENDING = re.compile(r"\.(nii|nii\.gz|nrrd|mha|gipl|png|bmp|tiff?)$", re.IGNORECASE)
+PICTURE_ENDINGS = (".png", ".bmp")
 ARCHIVE_ENDING = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
 MAX_ARCHIVE_DEPTH = 2  # Kaggle serves a zip of tar files
 MAX_SCAN_BYTES = 4 * 2**30
@@ -26,30 +29,74 @@ MAX_ARCHIVE_BYTES = 2**40
 MAX_PADDING_BYTES = 2**24
 
 
+@dataclass(frozen=True)
+class Source:
+    """What a user named, and the images in it. Files from an archive lie in a temporary folder."""
+
+    path: Path
+    files: list[Path]
+
+    @property
+    def nifti_files(self) -> list[Path]:
+        files = [path for path in self.files if NIFTI_ENDING.search(path.name)]
+        if not files:
+            raise InputError(f"There is no .nii or .nii.gz file in {self.path}.")
+        return files
+
+    @property
+    def names(self) -> list[str]:
+        """Each file's name and its folder's, either of which may hold a case id."""
+        return [f"{path.parent.name}/{path.name}" for path in self.files]
+
+    @property
+    def folders(self) -> list[Path]:
+        return list(dict.fromkeys(path.parent for path in self.files))
+
+
+def ending_of(path: Path) -> str:
+    found = IMAGE_ENDING.search(path.name)
+    return found[0].lower() if found else path.suffix
+
+
+def split_channel(path: Path) -> tuple[str, int | None]:
+    """The case id and channel number in nnU-Net's `<id>_0000` name. Without a number, the whole stem."""
+    stem = stem_of(path)
+    numbered = re.fullmatch(r"(.+)_([0-9]{4})", stem)
+    return (numbered[1], int(numbered[2])) if numbered else (stem, None)
+
+
+def stem_of(path: Path) -> str:
+    return path.name[: len(path.name) - len(ending_of(path))]
+
+
 @contextmanager
-def nifti_files(source: Path, scratch: Path | None = None) -> Iterator[list[Path]]:
-    """Every NIfTI file under `source`. Archives are unpacked into `scratch`, or the temporary folder."""
-    if not source.exists():
-        raise InputError(f"{source} does not exist.")
+def open_source(path: Path, scratch: Path | None = None) -> Iterator[Source]:
+    """Archives are unpacked into `scratch`, or the temporary folder, and last until the block ends."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
     with TemporaryDirectory(prefix="nnunet-axial-", dir=scratch) as unpacked:
         # Absolute, because the name of the folder `.` may be a case id.
-        files = _collect(Path(os.path.abspath(source)), Path(unpacked), MAX_ARCHIVE_DEPTH)
-        if not files:
-            raise InputError(f"There is no .nii or .nii.gz file in {source}.")
-        yield files
+        yield Source(path, _collect(Path(os.path.abspath(path)), Path(unpacked), MAX_ARCHIVE_DEPTH))
 
 
 def _collect(source: Path, unpacked: Path, depth: int) -> list[Path]:
     files = list(_walk(source)) if source.is_dir() else [source]
+    loose = [path for path in files if IMAGE_ENDING.search(path.name)]
     # An archive beside scans is nearly always the one that they came from.
-    if (scans := [path for path in files if NIFTI_ENDING.search(path.name)]) or not depth:
-        return scans
+    if _has_scans(loose) or source in loose or not depth:
+        return loose
+    packed = []
     for archive in files:
         if ARCHIVE_ENDING.search(archive.name) or archive == source:
             folder = Path(mkdtemp(dir=unpacked)) / archive.name
             _unpack(archive, folder)
-            scans += _collect(folder, unpacked, depth - 1)
-    return scans
+            packed += _collect(folder, unpacked, depth - 1)
+    return packed if _has_scans(packed) else loose or packed
+
+
+def _has_scans(images: list[Path]) -> bool:
+    """A picture may be no more than a preview."""
+    return any(ending_of(path) not in PICTURE_ENDINGS for path in images)
 
 
 def _is_hidden(name: str) -> bool:
@@ -99,7 +146,7 @@ def _unpack(archive: Path, folder: Path) -> None:
             if member.is_absolute() or ".." in member.parts or re.match(r"[A-Za-z]:", name):
                 raise InputError(f"{archive} holds {name!r}, which points outside the archive.")
             is_archive = ARCHIVE_ENDING.search(name)
-            is_wanted = is_archive or NIFTI_ENDING.search(name) or name.endswith(".json")
+            is_wanted = is_archive or IMAGE_ENDING.search(name) or name.endswith(".json")
             if not is_wanted or any(map(_is_hidden, member.parts)):
                 continue
             total_bytes += size

@@ -2,12 +2,15 @@
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from pathlib import Path
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from nnunet_axial.errors import InputError
+from nnunet_axial.storage import read_json
 
 FOLDS = 5
+NNUNET_SEED = 12345
 Fold = dict[str, list[str]]  # "train" and "val", as in splits_final.json
 
 
@@ -40,6 +43,16 @@ def _shuffled(patients: list[list[str]]) -> list[list[str]]:
 
 
 def cross_validation(patients: list[list[str]]) -> list[Fold]:
+    """nnU-Net's own folds wherever they keep patients apart, so that any stock run can be compared."""
+    if len(patients) < FOLDS or any(len(cases) > 1 for cases in patients):
+        return balanced_folds(patients)
+    from nnunetv2.utilities.crossval_split import generate_crossval_split  # takes a second to import
+
+    folds = generate_crossval_split(sorted(cases[0] for cases in patients), NNUNET_SEED, FOLDS)
+    return [{side: list(map(str, case_ids)) for side, case_ids in fold.items()} for fold in folds]
+
+
+def balanced_folds(patients: list[list[str]]) -> list[Fold]:
     """Five folds of nearly equal size; one for each patient if there are fewer, and none for one."""
     if len(patients) < 2:
         return []
@@ -62,3 +75,22 @@ def hold_out(patients: list[list[str]]) -> tuple[Fold, list[str]]:
         for part in (order[:test_end], order[test_end:val_end], order[val_end:])
     )
     return {"train": train, "val": val}, test
+
+
+def read_folds(path: Path) -> list[Fold]:
+    folds = read_json(path)
+    if not (isinstance(folds, list) and all(map(_is_fold, folds))):
+        raise InputError(f'{path} must hold a list of folds, as [{{"train": [ids], "val": [ids]}}, ...].')
+    return folds
+
+
+def _is_fold(fold: object) -> bool:
+    if not isinstance(fold, dict):
+        return False
+    sides = fold.get("train"), fold.get("val")
+    return all(isinstance(side, list) and all(isinstance(name, str) for name in side) for side in sides)
+
+
+def patients_on_both_sides(fold: Fold, patients: Iterable[list[str]]) -> list[list[str]]:
+    training, validation = set(fold["train"]), set(fold["val"])
+    return [cases for cases in patients if training.intersection(cases) and validation.intersection(cases)]

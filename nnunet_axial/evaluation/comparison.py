@@ -1,39 +1,43 @@
 """Compare runs or score tables with a baseline, case by case."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from nnunet_axial.brats.editions import stated_edition
-from nnunet_axial.errors import InputError
+from nnunet_axial.conventions import BratsOptions, Convention, choose_convention
+from nnunet_axial.data.cases import Pairing
+from nnunet_axial.data.run_folders import locate_run
+from nnunet_axial.errors import InputError, refuse_faults
+from nnunet_axial.evaluation import contenders as shared
 from nnunet_axial.evaluation.curves import Epoch, read_epochs
-from nnunet_axial.evaluation.evaluate import score_cases
-from nnunet_axial.evaluation.pairing import PairedCase, scoring_for
+from nnunet_axial.evaluation.evaluate import check_tolerance, score_cases
 from nnunet_axial.evaluation.results import Results, patients_of, read_results
 from nnunet_axial.evaluation.tables import Column, ScoreTable, read_table
+from nnunet_axial.scoring.averages import row_means
 from nnunet_axial.scoring.metrics import METRICS
+from nnunet_axial.scoring.scorings import PLAIN
 from nnunet_axial.scoring.statistics import Difference, paired_differences
 from nnunet_axial.terminal import some_of
 
 MAX_CONTENDERS = 20
-STOCK_CONFIGURATIONS = ("2d", "3d_fullres", "3d_lowres", "3d_cascade_fullres")
-USUAL_REGION_ORDER = ("WT", "TC", "ET")
+# Every further test costs the others power, and a dataset may have a hundred classes.
+PLAIN_METRICS = ("dice", "hd95", "surface_dice")
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
     values: np.ndarray
-    """Shape (cases, columns)."""
+    """Shape (cases, columns). NaN where no run and no reference has the region."""
     differences: list[Difference]
     """From the baseline, for each column. The baseline has none."""
     overall: Difference | None
     """The same for the first metric's mean over regions. It has an interval, but is not among the tests."""
     run: Results | None = None
-    paired: list[PairedCase] = field(default_factory=list)
+    paired: list[Pairing] = field(default_factory=list)
     epochs: list[list[Epoch]] = field(default_factory=list)
     """For each fold."""
     parameters: int | None = None
@@ -44,10 +48,17 @@ class Comparison:
     contenders: list[Contender]
     """The baseline first."""
     cases: list[str]
-    patients: int
+    patient_ids: list[str]
+    """For each case."""
     columns: list[Column]
+    convention: Convention
     scoring: str
+    unit: str | None
     notes: list[str]
+
+    @property
+    def patients(self) -> int:
+        return len(set(self.patient_ids))
 
     @property
     def tests(self) -> int:
@@ -55,166 +66,149 @@ class Comparison:
 
     @property
     def main_metrics(self) -> list[str]:
-        """Those that the challenge ranks by come first in METRICS, and so in the columns."""
+        """Those that a challenge ranks by come first in METRICS, and so in the columns."""
         return list(dict.fromkeys(metric for _, metric in self.columns))[:2]
 
     def regions_of(self, metric: str) -> dict[str, int]:
         """Each region's column number."""
         return {region: number for number, (region, name) in enumerate(self.columns) if name == metric}
 
+    def heading(self, metric: str) -> str:
+        return METRICS[metric].heading(self.unit)
+
+    def case_means(self, contender: Contender, metric: str) -> np.ndarray:
+        """Each case's mean over its regions."""
+        return row_means(contender.values[:, list(self.regions_of(metric).values())])
+
 
 def compare_runs(
-    sources: Sequence[Path],
+    sources: Sequence[Path | str],
     *,
     names: Sequence[str] = (),
     metrics: Sequence[str] = (),
     common: bool = False,
+    tolerance: float | None = None,
     edition: str | None = None,
     scoring: str | None = None,
     task: str | None = None,
     count_parameters: Callable[[Path], int] | None = None,
     workers: int | None = None,
 ) -> Comparison:
-    """Each source is a results folder or a score table. The first is the baseline."""
+    """Each source is a run or a score table. The first is the baseline."""
+    _check_request(sources, names, metrics)
+    check_tolerance(tolerance)
+    options = BratsOptions(edition, scoring, task)
+    paths = [locate_run(source) for source in sources]
+    read = {
+        name: read_table(path) if path.is_file() else read_results(path, options)
+        for name, path in zip(names or shared.short_names(paths), paths, strict=True)
+    }
+    runs = {name: run for name, run in read.items() if isinstance(run, Results)}
+    if not runs and (edition or scoring or task or tolerance is not None):
+        raise InputError("Score tables are scored already: give the options for scoring to `evaluate`.")
+    notes: list[str] = []
+    cases = shared.shared_cases(read, common, notes)
+    convention = next(iter(runs.values())).convention if runs else _convention_of_tables(read, cases)
+
+    paired = {name: run.paired(cases) for name, run in runs.items()}
+    scorings = {name: runs[name].convention.scoring(paired[name], tolerance) for name in runs}
+    tables = {name: table for name, table in read.items() if isinstance(table, ScoreTable)}
+    titles = {name: t.scoring or t.apparent_scoring(convention.default_scoring) for name, t in tables.items()}
+    title = shared.shared_scoring(titles | {name: each.title for name, each in scorings.items()})
+    notes += {f"Scoring: {each.caveat}." for each in scorings.values() if each.caveat}
+    for name, run in runs.items():
+        # nnU-Net trains and validates voxel for voxel, whatever the headers say.
+        tables[name], faults = score_cases(paired[name], run.convention, scorings[name], True, workers)
+        refuse_faults(faults)
+    tables = {name: tables[name] for name in read}
+
+    is_plain = any((table.scoring or "").startswith(PLAIN) for table in tables.values())
+    columns = shared.shared_columns(tables, metrics or (PLAIN_METRICS if is_plain else ()), notes)
+    if lacking := [metric for metric in metrics if all(metric != name for _, name in columns)]:
+        raise InputError(f"Not all of {', '.join(tables)} have the metric {lacking[0]}.")
+    values = np.array([table.values(cases, columns) for table in tables.values()])
+    values, columns = _settle_absent_regions(values, columns, notes)
+    patient_of = patients_of(cases, convention, runs.values())
+    patients = [patient_of[case] for case in cases]
+    differences, overall = _test_against_baseline(values, columns, patients)
+
+    contenders = []
+    for number, name in enumerate(read):
+        contender = Contender(name, values[number], differences[number], overall[number])
+        if name in runs:
+            contender = _with_run(contender, runs[name], paired[name], count_parameters)
+        contenders.append(contender)
+    unit = shared.shared_unit(tables) or (None if title.startswith(PLAIN) else "mm")
+    return Comparison(contenders, cases, patients, columns, convention, title, unit, notes)
+
+
+def _check_request(sources: Sequence[Path | str], names: Sequence[str], metrics: Sequence[str]) -> None:
     if not 2 <= len(sources) <= MAX_CONTENDERS:
-        raise InputError(
-            f"Give from 2 to {MAX_CONTENDERS} results folders or score tables, the baseline first."
-        )
+        raise InputError(f"Give from 2 to {MAX_CONTENDERS} runs or score tables, the baseline first.")
     if names and not len(set(names)) == len(names) == len(sources):
         raise InputError(f"Give --name {len(sources)} times, with another name for each run.")
     if unknown := [metric for metric in metrics if metric not in METRICS]:
         raise InputError(f"There is no metric {unknown[0]!r}. Choose from: {', '.join(METRICS)}.")
-    names = names or _short_names(sources)
-    read = {
-        name: read_table(path) if path.is_file() else read_results(path)
-        for name, path in zip(names, sources, strict=True)
-    }
-    runs = {name: run for name, run in read.items() if isinstance(run, Results)}
-    if not runs and (edition or scoring or task):
-        raise InputError(
-            "Score tables are scored already: give --edition, --scoring and --task to `evaluate`."
-        )
-    cases, notes = _shared_cases(read, common)
 
-    paired = {name: run.paired(cases, stated_edition(edition)) for name, run in runs.items()}
-    scorings = {name: scoring_for(of_run, scoring, task) for name, of_run in paired.items()}
-    title = _shared_scoring(
-        {name: each if isinstance(each, ScoreTable) else scorings[name].title for name, each in read.items()}
-    )
-    notes += {f"Scoring: {each.caveat}." for each in scorings.values() if each.caveat}
-    tables = {
-        name: each if isinstance(each, ScoreTable) else score_cases(paired[name], scorings[name], workers)
-        for name, each in read.items()
-    }
-    columns = _shared_columns(tables, metrics, notes)
-    values = [table.values(cases, columns) for table in tables.values()]
-    patient_of = patients_of(cases, runs.values())
-    patients, changes = [patient_of[case] for case in cases], [other - values[0] for other in values[1:]]
-    differences = paired_differences(np.hstack(changes), patients, max(map(_rounding_error, values)))
+
+def _convention_of_tables(read: Mapping[str, Results | ScoreTable], cases: list[str]) -> Convention:
+    scorings = [table.scoring for table in read.values() if isinstance(table, ScoreTable) and table.scoring]
+    official = next((title for title in scorings if not title.startswith(PLAIN)), None)
+    return choose_convention([], cases, table_scoring=official)
+
+
+def _settle_absent_regions(
+    values: np.ndarray, columns: list[Column], notes: list[str]
+) -> tuple[np.ndarray, list[Column]]:
+    """In (runs, cases, columns). Where only some runs invent a region, the others are right and score so."""
+    is_absent = np.isnan(values)
+    in_no_run = is_absent.all(axis=0)
+    is_rightly_absent = is_absent & ~in_no_run
+    if is_rightly_absent.any():
+        notes.append(
+            "Where one run predicts a class that the reference lacks, a run that leaves it out scores "
+            "perfectly. nnU-Net's summary.json skips such cases, so its means are lower."
+        )
+    values = np.where(is_rightly_absent, [METRICS[metric].perfect for _, metric in columns], values)
+    occurs = ~in_no_run.all(axis=0)
+    if not occurs.any():
+        raise InputError("No reference and no prediction holds any label, so there is nothing to compare.")
+    kept = [column for column, does_occur in zip(columns, occurs, strict=True) if does_occur]
+    if never := dict.fromkeys(region for region, metric in columns if (region, metric) not in kept):
+        notes.append(f"In no reference and no prediction, so left out: {some_of(never)}.")
+    return values[:, :, occurs], kept
+
+
+def _test_against_baseline(
+    values: np.ndarray, columns: list[Column], patients: list[str]
+) -> tuple[list[list[Difference]], list[Difference | None]]:
+    """For each run: the difference in each column, and in the first metric's mean over regions."""
+    changes = values[1:] - values[0]
+    tests = paired_differences(np.hstack(list(changes)), patients, max(map(_rounding_error, values)))
+    by_run = [tests[start : start + len(columns)] for start in range(0, len(tests), len(columns))]
     of_first_metric = [metric == columns[0][1] for _, metric in columns]
-    means = np.column_stack([change[:, of_first_metric].mean(axis=1) for change in changes])
-    overall = [None, *paired_differences(means, patients)]
-
-    contenders = []
-    for number, name in enumerate(names):
-        own = differences[(number - 1) * len(columns) :][: len(columns)] if number else []
-        run, parameters = runs.get(name), None
-        if run and count_parameters:
-            with suppress(InputError):  # the predictions can be compared without the checkpoints
-                parameters = count_parameters(run.folder)
-        folds = sorted({run.fold_of[case] for case in cases}) if run else []
-        epochs = [read_epochs(run.folder / f"fold_{fold}") for fold in folds if run]
-        contenders.append(
-            Contender(
-                name, values[number], own, overall[number], run, paired.get(name, []), epochs, parameters
-            )
-        )
-    return Comparison(contenders, cases, len(set(patients)), columns, title, notes)
-
-
-def _short_names(sources: Sequence[Path]) -> list[str]:
-    """The first way of naming that tells them all apart."""
-
-    def ways(path: Path) -> list[str]:
-        parts = path.name.split("__") if path.is_dir() else [path.stem]
-        trainer, configuration = parts[0], parts[-1]
-        variant = trainer if configuration in STOCK_CONFIGURATIONS else configuration
-        both = " ".join(dict.fromkeys([trainer, configuration]))
-        return [variant, trainer, configuration, both, path.name, path.parent.name]
-
-    for names in zip(*(ways(path.resolve()) for path in sources), strict=True):
-        if len(set(names)) == len(sources):
-            return list(names)
-    return [f"{path.resolve().stem} ({number})" for number, path in enumerate(sources, 1)]
-
-
-def _shared_cases(read: dict[str, Results | ScoreTable], common: bool) -> tuple[list[str], list[str]]:
-    own = {
-        name: set(each.fold_of if isinstance(each, Results) else each.scores) for name, each in read.items()
-    }
-    runs = {name: run for name, run in read.items() if isinstance(run, Results)}
-    everyone, shared = set.union(*own.values()), set.intersection(*own.values())
-    mismatches = []
-    if len({tuple(run.folds) for run in runs.values()}) > 1:
-        mismatches += [f"{name} has folds {', '.join(map(str, run.folds))}." for name, run in runs.items()]
-    if moved := sorted(case for case in shared if len({run.fold_of[case] for run in runs.values()}) > 1):
-        mismatches.append(
-            f"The runs split the cases differently, and so trained on other data: {some_of(moved, 5)}."
-        )
-    for name, cases in own.items():
-        if lacking := sorted(everyone - cases):
-            mismatches.append(
-                f"{name} lacks {len(lacking)} of the {len(everyone)} cases: {some_of(lacking, 5)}."
-            )
-    if mismatches and not (common and shared):
-        advice = f"Pass --common to use the {len(shared)} that all have." if shared else "No case is in all."
-        raise InputError("\n  ".join([f"The runs differ in their folds or cases. {advice}", *mismatches]))
-
-    notes = (
-        [" ".join([f"Only the {len(shared)} common cases are compared.", *mismatches])] if mismatches else []
-    )
-    for name, each in read.items():
-        if isinstance(each, ScoreTable) and (missing := sorted(shared.intersection(each.missing))):
-            notes.append(f"{name} had no prediction, and takes the worst scores, for {some_of(missing)}.")
-    if left_out := sorted({case for run in runs.values() for case in run.unpredicted()} - everyone):
-        notes.append(f"No run has a prediction for these cases of its folds: {some_of(left_out)}.")
-    return sorted(shared), notes
-
-
-def _shared_scoring(scored: dict[str, ScoreTable | str]) -> str:
-    """Without its companion file, a table still shows its scoring by its metrics, though not its task."""
-    titles = {
-        name: each if isinstance(each, str) else each.scoring or each.apparent_scoring
-        for name, each in scored.items()
-    }
-    fullest = max(titles.values(), key=len)
-    if any(title not in (fullest, fullest.split(",")[0]) for title in titles.values()):
-        listed = "; ".join(f"{name} by {title}" for name, title in titles.items())
-        raise InputError(
-            f"The scores follow different rules: {listed}. Use the same --scoring and --task for all."
-        )
-    return fullest
-
-
-def _shared_columns(tables: dict[str, ScoreTable], metrics: Sequence[str], notes: list[str]) -> list[Column]:
-    own = [
-        {column for column in table.columns if not metrics or column[1] in metrics}
-        for table in tables.values()
-    ]
-    shared = set.intersection(*own)
-    if lacking := [metric for metric in metrics if all(metric != name for _, name in shared)]:
-        raise InputError(f"Not all of {', '.join(tables)} have the metric {lacking[0]}.")
-    if not shared:
-        raise InputError(f"{', '.join(tables)} have no region and metric in common.")
-    if left_out := sorted(map(" ".join, set.union(*own) - shared)):
-        notes.append(f"Left out, because not every run has them: {some_of(left_out)}.")
-    regions = [*USUAL_REGION_ORDER, *sorted({region for region, _ in shared})]
-    return sorted(shared, key=lambda column: (list(METRICS).index(column[1]), regions.index(column[0])))
+    means = np.column_stack([row_means(change[:, of_first_metric]) for change in changes])
+    return [[], *by_run], [None, *paired_differences(means, patients)]
 
 
 def _rounding_error(values: np.ndarray) -> float:
     """How far a spreadsheet may have moved these values. Such noise must not pass for a difference."""
-    decimals = next((count for count in range(6) if np.allclose(values, values.round(count), 0, 1e-12)), 6)
-    return 0.5001 * 10.0 ** -(
-        decimals if decimals >= 2 else 6
-    )  # fewer decimals: hand-made, or perfect scores
+    fitting = (
+        count for count in range(6) if np.allclose(values, values.round(count), 0, 1e-12, equal_nan=True)
+    )
+    decimals = next(fitting, 6)
+    if decimals < 2:  # made by hand, or perfect scores
+        decimals = 6
+    return 0.5001 * 10.0**-decimals
+
+
+def _with_run(
+    contender: Contender, run: Results, paired: list[Pairing], count_parameters: Callable[[Path], int] | None
+) -> Contender:
+    parameters = None
+    if count_parameters:
+        with suppress(InputError):  # the predictions can be compared without the checkpoints
+            parameters = count_parameters(run.folder)
+    folds = sorted({run.held_out[pairing.case.id].fold for pairing in paired})
+    epochs = [read_epochs(run.run.fold_folder(fold)) for fold in folds]
+    return replace(contender, run=run, paired=paired, epochs=epochs, parameters=parameters)

@@ -1,16 +1,15 @@
-"""Learning curves, from the lines that nnU-Net's trainer logs."""
+"""Learning curves, from a fold's training logs."""
 
+import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
-_LINE = re.compile(r"^[-\d :.]+: (Epoch time:|Epoch|train_loss|val_loss|Pseudo dice) (.*)$", re.MULTILINE)
-_NUMBER = re.compile(r"(?<![\w.])(?:-?\d+\.?\d*(?:e[-+]?\d+)?|nan)")  # not the 32 of np.float32(0.5)
+from nnunet_axial.data import logs
 
 
-class Epoch(NamedTuple):
+@dataclass(frozen=True)
+class Epoch:
     number: float
     train_loss: float
     val_loss: float
@@ -20,22 +19,30 @@ class Epoch(NamedTuple):
 
 def read_epochs(fold_folder: Path) -> list[Epoch]:
     """The finished epochs. One that was run again replaces the first try, and all that followed it."""
-    # The date in a name has no leading zeros, so the names do not sort as text.
-    logs = sorted(
-        fold_folder.glob("training_log_*.txt"), key=lambda log: list(map(int, re.findall(r"\d+", log.name)))
-    )
     epochs: list[Epoch] = []
-    for log in logs:
-        logged: dict[str, float] = {}
-        for key, text in _LINE.findall(log.read_text(encoding="utf-8", errors="replace")):
-            numbers = [number for number in map(float, _NUMBER.findall(text)) if np.isfinite(number)]
-            if key == "Epoch":
-                logged = {}
-            if numbers:
-                logged[key] = sum(numbers) / len(numbers)
-            if key == "Epoch time:" and {"Epoch", key} <= logged.keys():
-                while epochs and epochs[-1].number >= logged["Epoch"]:
-                    epochs.pop()
-                keys = ("Epoch", "train_loss", "val_loss", "Pseudo dice", key)
-                epochs.append(Epoch(*(logged.get(name, np.nan) for name in keys)))
+    for log in sorted(fold_folder.glob("training_log_*.txt"), key=_started):
+        for epoch in _finished_epochs(log):
+            while epochs and epochs[-1].number >= epoch.number:
+                epochs.pop()
+            epochs.append(epoch)
+    return epochs
+
+
+def _started(log: Path) -> list[int]:
+    """The date in a name has no leading zeros, so the names do not sort as text."""
+    return [int(number) for number in re.findall(r"\d+", log.name)]
+
+
+def _finished_epochs(log: Path) -> list[Epoch]:
+    lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
+    keys = (logs.EPOCH, logs.TRAIN_LOSS, logs.VAL_LOSS, logs.PSEUDO_DICE, logs.SECONDS)
+    epochs = []
+    logged: dict[str, float] = {}
+    for entry in filter(None, map(logs.parse_line, lines)):
+        if entry.key == logs.EPOCH:
+            logged = {}
+        if not math.isnan(entry.value):
+            logged[entry.key] = entry.value
+        if entry.key == logs.SECONDS and {logs.EPOCH, logs.SECONDS} <= logged.keys():
+            epochs.append(Epoch(*(logged.get(key, math.nan) for key in keys)))
     return epochs

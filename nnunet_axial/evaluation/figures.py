@@ -1,23 +1,49 @@
 """The plots of a comparison, as SVG."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from textwrap import fill
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FixedLocator, MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
 from nnunet_axial.evaluation.comparison import Comparison
+from nnunet_axial.evaluation.findings import FEW_REGIONS
 from nnunet_axial.evaluation.style import paper_style, run_colour
+from nnunet_axial.scoring.averages import defined
 from nnunet_axial.scoring.metrics import METRICS
 
 WIDTH_INCHES = 7.2  # two columns of a journal
 MAX_VECTOR_POINTS = 300
-DISTANCE_TICKS_MM = np.array([1, 3, 10, 30, 100, 300])
+MAX_LETTERS = 32
+DISTANCE_TICKS = np.array([1, 3, 10, 30, 100, 300, 1000])
 CURVES = {"train_loss": "Training loss", "val_loss": "Validation loss", "pseudo_dice": "Pseudo Dice"}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one run's scores of one column go, along the axis of the regions."""
+
+    contender: int
+    column: int
+    position: float
+    width: float
+
+
+@dataclass(frozen=True)
+class Span:
+    low: float
+    middle: float
+    high: float
+    is_filled: bool = True
+
+
+Draw = Callable[[Axes, Place], None]
 
 
 def _svg(figure: Figure, names: dict[int, str]) -> bytes:
@@ -30,27 +56,80 @@ def _svg(figure: Figure, names: dict[int, str]) -> bytes:
     return buffer.getvalue()
 
 
-def _by_region(
-    comparison: Comparison, first: int, draw: Callable[[Axes, int, int, float, float], None], label: str
-) -> bytes:
-    """A panel for each main metric, in which `draw(axes, contender, column, x, width)` fills each place."""
-    metrics, numbers = comparison.main_metrics, range(first, len(comparison.contenders))
+def _scale_distances(axis: Axis, set_scale: Callable[..., None]) -> None:
+    """A missed region costs hundreds, and a good one about 1."""
+    set_scale("symlog", linthresh=1, linscale=0.5)
+    axis.set_major_locator(FixedLocator([0, *DISTANCE_TICKS, *-DISTANCE_TICKS]))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+
+
+def _places(comparison: Comparison, metric: str, numbers: range) -> Iterator[Place]:
+    width = 0.8 / len(numbers)
+    for slot, column in enumerate(comparison.regions_of(metric).values()):
+        for within, number in enumerate(numbers):
+            yield Place(number, column, slot - 0.4 + width * (within + 0.5), width * 0.8)
+
+
+def _regions_across(comparison: Comparison, numbers: range, draw: Draw, label: str) -> bytes:
+    """A panel for each main metric."""
+    metrics = comparison.main_metrics
     is_crowded = len(comparison.regions_of(metrics[0])) * len(numbers) > 12
     rows, columns = (len(metrics), 1) if is_crowded else (1, len(metrics))
     figure = Figure(figsize=(WIDTH_INCHES, 0.4 + 2.4 * rows))
     for axes, name in zip(figure.subplots(rows, columns, squeeze=False).flat, metrics, strict=True):
-        regions, width = comparison.regions_of(name), 0.8 / len(numbers)
-        if METRICS[name].kind == "distance":  # a missed region costs hundreds of mm, a good one about 1
-            axes.set_yscale("symlog", linthresh=1, linscale=0.5)
-            axes.yaxis.set_major_locator(FixedLocator([0, *DISTANCE_TICKS_MM, *-DISTANCE_TICKS_MM]))
-            axes.minorticks_off()
-            axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        for place, column in enumerate(regions.values()):
-            for number in numbers:
-                draw(axes, number, column, place - 0.4 + width * (number - first + 0.5), width * 0.8)
-        axes.set_xticks(range(len(regions)), list(regions))
-        axes.set(xlim=(-0.55, len(regions) - 0.45), ylabel=label.format(METRICS[name].heading))
+        regions = comparison.regions_of(name)
+        if METRICS[name].kind == "distance":
+            _scale_distances(axes.yaxis, axes.set_yscale)
+        for place in _places(comparison, name, numbers):
+            draw(axes, place)
+        letters = max(6, 100 // columns // len(regions) - 2)
+        axes.set_xticks(range(len(regions)), [fill(region, letters) for region in regions])
+        axes.set(xlim=(-0.55, len(regions) - 0.45), ylabel=label.format(comparison.heading(name)))
     return _svg(figure, {number: comparison.contenders[number].name for number in numbers})
+
+
+def _regions_down(
+    comparison: Comparison, numbers: range, span_of: Callable[[Place], Span], label: str
+) -> bytes:
+    """A line for each region, for when there are too many to set side by side."""
+    metrics = comparison.main_metrics
+    regions = list(comparison.regions_of(metrics[0]))
+    line_inches = max(0.14, 0.07 * len(numbers))
+    figure = Figure(figsize=(WIDTH_INCHES, 1.1 + line_inches * len(regions)))
+    panels = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
+    for axes, name in zip(panels, metrics, strict=True):
+        if METRICS[name].kind == "distance":
+            _scale_distances(axes.xaxis, axes.set_xscale)
+        places = list(_places(comparison, name, numbers))
+        spans = [span_of(place) for place in places]
+        heights = [place.position for place in places]
+        colours = [run_colour(place.contender) for place in places]
+        faces = [colour if span.is_filled else "white" for colour, span in zip(colours, spans, strict=True)]
+        axes.hlines(
+            heights, [span.low for span in spans], [span.high for span in spans], colours, linewidth=1
+        )
+        axes.scatter(
+            [span.middle for span in spans], heights, 11, faces, edgecolors=colours, lw=0.8, zorder=3
+        )
+        for slot in range(0, len(regions), 2):
+            axes.axhspan(slot - 0.5, slot + 0.5, color="#F3F4F6", linewidth=0, zorder=0)
+        if numbers.start:
+            axes.axvline(0, color="#374151", linewidth=0.6)
+        axes.grid(False, axis="y")
+        axes.grid(True, axis="x")
+        axes.tick_params(top=True, labeltop=True, left=False)
+        axes.set_title(label.format(comparison.heading(name)))
+    shortened = [
+        region if len(region) <= MAX_LETTERS else f"{region[:14]}…{region[-17:]}" for region in regions
+    ]
+    panels[0].set_yticks(range(len(regions)), shortened, fontsize=7)
+    panels[0].set_ylim(len(regions) - 0.5, -0.5)
+    return _svg(figure, {number: comparison.contenders[number].name for number in numbers})
+
+
+def has_many_regions(comparison: Comparison) -> bool:
+    return len(comparison.regions_of(comparison.main_metrics[0])) > FEW_REGIONS
 
 
 def _strip(axes: Axes, values: np.ndarray, x: float, width: float, colour: str) -> None:
@@ -62,31 +141,57 @@ def _strip(axes: Axes, values: np.ndarray, x: float, width: float, colour: str) 
 
 @paper_style()
 def box_plots(comparison: Comparison) -> bytes:
-    def draw(axes: Axes, number: int, column: int, x: float, width: float) -> None:
-        values, colour = comparison.contenders[number].values[:, column], run_colour(number)
-        line = {"color": colour, "linewidth": 0.9}
-        _strip(axes, values, x, width, colour)
-        axes.boxplot(
-            values, positions=[x], widths=width, showfliers=False, showcaps=False, manage_ticks=False,
-            boxprops=line, whiskerprops=line, medianprops={"color": "black", "linewidth": 1.3},
-        )  # fmt: skip
+    def values_at(place: Place) -> np.ndarray:
+        return defined(comparison.contenders[place.contender].values[:, place.column])
 
-    return _by_region(comparison, 0, draw, "{}")
+    def quartiles(place: Place) -> Span:
+        low, middle, high = np.percentile(values_at(place), [25, 50, 75])
+        return Span(low, middle, high)
+
+    def draw(axes: Axes, place: Place) -> None:
+        values, colour = values_at(place), run_colour(place.contender)
+        line = {"color": colour, "linewidth": 0.9}
+        _strip(axes, values, place.position, place.width, colour)
+        axes.boxplot(
+            values,
+            positions=[place.position],
+            widths=place.width,
+            showfliers=False,
+            showcaps=False,
+            manage_ticks=False,
+            boxprops=line,
+            whiskerprops=line,
+            medianprops={"color": "black", "linewidth": 1.3},
+        )
+
+    numbers = range(len(comparison.contenders))
+    if has_many_regions(comparison):
+        return _regions_down(comparison, numbers, quartiles, "{}")
+    return _regions_across(comparison, numbers, draw, "{}")
 
 
 @paper_style()
 def difference_plots(comparison: Comparison) -> bytes:
-    def draw(axes: Axes, number: int, column: int, x: float, width: float) -> None:
-        contender, baseline = comparison.contenders[number], comparison.contenders[0]
-        found = contender.differences[column]
+    def interval(place: Place) -> Span:
+        found = comparison.contenders[place.contender].differences[place.column]
+        return Span(found.low, found.mean, found.high, bool(found.established))
+
+    def draw(axes: Axes, place: Place) -> None:
+        changes = comparison.contenders[place.contender].values - comparison.contenders[0].values
+        span, x = interval(place), place.position
         axes.axhline(0, color="#374151", linewidth=0.6, zorder=0.8)
-        _strip(axes, (contender.values - baseline.values)[:, column], x, min(width, 0.45), run_colour(number))
-        axes.plot([x, x], [found.low, found.high], color="black", linewidth=1.2, marker="_")
+        _strip(
+            axes, defined(changes[:, place.column]), x, min(place.width, 0.45), run_colour(place.contender)
+        )
+        axes.plot([x, x], [span.low, span.high], color="black", linewidth=1.2, marker="_")
         axes.plot(
-            x, found.mean, "D", color="black", markersize=4, mfc="black" if found.established else "white"
+            x, span.middle, "D", color="black", markersize=4, mfc="black" if span.is_filled else "white"
         )
 
-    return _by_region(comparison, 1, draw, "Change in {}")
+    numbers = range(1, len(comparison.contenders))
+    if has_many_regions(comparison):
+        return _regions_down(comparison, numbers, interval, "Change in {}")
+    return _regions_across(comparison, numbers, draw, "Change in {}")
 
 
 @paper_style()

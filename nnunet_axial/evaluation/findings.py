@@ -1,18 +1,19 @@
 """A comparison in words and tables, for the terminal and every kind of report alike."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnunet_axial.evaluation.comparison import Comparison, Contender
 from nnunet_axial.evaluation.tables import Column
-from nnunet_axial.scoring.metrics import METRICS, Metric
+from nnunet_axial.scoring import averages
+from nnunet_axial.scoring.metrics import ABSENT, METRICS, Metric
 from nnunet_axial.scoring.statistics import ALPHA, Difference, fewest_patients
+from nnunet_axial.terminal import some_of
 
 BETTER, WORSE, OPEN = "better", "worse", "not established"
 MARKS = {BETTER: "†", WORSE: "‡", OPEN: ""}
-ABSENT = "\N{EN DASH}"
+FEW_REGIONS = 6  # with more, regions run down a table or figure and not across it
 
 
 @dataclass(frozen=True)
@@ -42,21 +43,30 @@ def _listed(columns: list[Column]) -> str:
     regions: dict[str, list[str]] = {}
     for region, metric in columns:
         regions.setdefault(METRICS[metric].title, []).append(region)
-    return "; ".join(f"{title} ({', '.join(names)})" for title, names in regions.items())
+    return "; ".join(f"{title} ({some_of(names)})" for title, names in regions.items())
 
 
 def _main_change(comparison: Comparison, contender: Contender) -> str:
     name = comparison.main_metrics[0]
-    changes = []
-    for region, column in comparison.regions_of(name).items():
-        changes.append(f"{region} {METRICS[name].format_change(contender.differences[column])}")
-    if contender.overall and len(changes) > 1:
-        changes.append(f"their mean {METRICS[name].format_change(contender.overall)}")
-    return f"Mean change in {METRICS[name].heading}: {'; '.join(changes)}."
+    metric, regions = METRICS[name], comparison.regions_of(name)
+    by_region = {region: contender.differences[column] for region, column in regions.items()}
+    assert contender.overall
+    if len(regions) > FEW_REGIONS:
+        lowest, *_, highest = sorted(by_region, key=lambda region: by_region[region].mean)
+        return (
+            f"Mean change in {comparison.heading(name)} over the {len(regions)} regions: "
+            f"{metric.format_change(contender.overall)}. "
+            f"It runs from {metric.format(by_region[lowest].mean, '+')} "
+            f"for {lowest} to {metric.format(by_region[highest].mean, '+')} for {highest}."
+        )
+    changes = [f"{region} {metric.format_change(change)}" for region, change in by_region.items()]
+    if len(changes) > 1:
+        changes.append(f"their mean {metric.format_change(contender.overall)}")
+    return f"Mean change in {comparison.heading(name)}: {'; '.join(changes)}."
 
 
 def _why_open(comparison: Comparison, contender: Contender) -> str:
-    if np.array_equal(contender.values, comparison.contenders[0].values):
+    if np.array_equal(contender.values, comparison.contenders[0].values, equal_nan=True):
         return "Their scores are identical in every case."
     if comparison.patients < (needed := fewest_patients(comparison.tests)):
         return f"There are too few patients to establish anything: these tests need at least {needed}."
@@ -73,10 +83,8 @@ def verdict(comparison: Comparison, contender: Contender) -> Verdict:
         headline = f"A difference between {name} and {baseline} is not established."
         return Verdict(headline, [_why_open(comparison, contender), change], "open")
 
-    headline, tone = (
-        f"{name} is {words[0]} than {baseline} in {len(found[words[0]])} of {total} scores",
-        words[0],
-    )
+    tone = words[0]
+    headline = f"{name} is {tone} than {baseline} in {len(found[tone])} of {total} scores"
     if len(words) == 2:
         headline, tone = f"{headline}, and worse in {len(found[WORSE])}", "open"
     elif not any(metric in comparison.main_metrics for _, metric in found[tone]):
@@ -108,47 +116,57 @@ def method(comparison: Comparison) -> str:
 
 
 def _mean_and_spread(values: np.ndarray, metric: Metric) -> str:
-    spread = f" ± {metric.format(values.std(ddof=1))}" if len(values) > 1 else ""
-    return metric.format(values.mean()) + spread
+    mean = metric.format(averages.mean(values))
+    is_single = len(averages.defined(values)) < 2
+    return mean if is_single else f"{mean} ± {metric.format(averages.deviation(values))}"
+
+
+def _mean_and_median(values: np.ndarray, metric: Metric) -> str:
+    return f"{metric.format(averages.mean(values))} ({metric.format(averages.median(values))})"
 
 
 def summary_tables(comparison: Comparison) -> list[Table]:
-    """One row for each run, as a paper has it."""
-    tables = []
-    for name in comparison.main_metrics:
-        metric, regions, rows = METRICS[name], comparison.regions_of(name), []
-        for contender in comparison.contenders:
-            rows.append([contender.name])
-            for column in regions.values():
-                mark = MARKS[outcome(contender.differences[column], name)] if contender.differences else ""
-                rows[-1].append(f"{_mean_and_spread(contender.values[:, column], metric)} {mark}".strip())
-            if len(regions) > 1:
-                rows[-1].append(
-                    _mean_and_spread(contender.values[:, [*regions.values()]].mean(axis=1), metric)
-                )
-        caption = (
-            f"{metric.heading}: mean ± standard deviation over cases (n = {len(comparison.cases)}). "
-            f"Established against the first row: {MARKS[BETTER]} better, {MARKS[WORSE]} worse."
-        )
-        header = ["Model", *regions, *["Mean"] * (len(regions) > 1)]
-        tables.append(Table(caption, header, [rows], "l" * len(header)))
-    return tables
+    return [_summary_table(comparison, name) for name in comparison.main_metrics]
+
+
+def _summary_table(comparison: Comparison, name: str) -> Table:
+    """One row for each run, as a paper has it; with many regions, one column."""
+    metric, regions = METRICS[name], comparison.regions_of(name)
+    has_mean = len(regions) > 1
+    rows = []
+    for contender in comparison.contenders:
+        row = [contender.name]
+        for column in regions.values():
+            mark = MARKS[outcome(contender.differences[column], name)] if contender.differences else ""
+            row.append(f"{_mean_and_spread(contender.values[:, column], metric)} {mark}".strip())
+        if has_mean:
+            row.append(_mean_and_spread(comparison.case_means(contender, name), metric))
+        rows.append(row)
+    header = ["Model", *regions, *["Mean"] * has_mean]
+    has_gaps = np.isnan(comparison.contenders[0].values).any()
+    over = "the cases that have the region" if has_gaps else f"cases (n = {len(comparison.cases)})"
+    caption = (
+        f"{comparison.heading(name)}: mean ± standard deviation over {over}. "
+        f"Established against {rows[0][0]}: {MARKS[BETTER]} better, {MARKS[WORSE]} worse."
+    )
+    if len(regions) <= FEW_REGIONS:
+        return Table(caption, header, [rows], "l" * len(header))
+    model_names, *by_region, means = (list(column) for column in zip(header, *rows, strict=True))
+    return Table(caption, ["Region", *model_names[1:]], [[means], by_region], "l" * len(model_names))
 
 
 def difference_table(comparison: Comparison, contender: Contender) -> Table:
     baseline = comparison.contenders[0]
     groups: dict[str, list[list[str]]] = {}
-    for column, ((region, name), difference) in enumerate(
-        zip(comparison.columns, contender.differences, strict=True)
-    ):
-        text = METRICS[name].format
-        both = baseline.values[:, column], contender.values[:, column]
+    for column, (region, name) in enumerate(comparison.columns):
+        metric, difference = METRICS[name], contender.differences[column]
         row = [
-            "" if name in groups else METRICS[name].heading,
+            "" if name in groups else comparison.heading(name),
             region,
-            *(f"{text(values.mean())} ({text(np.median(values))})" for values in both),
-            text(difference.mean, "+"),
-            METRICS[name].format_interval(difference) or ABSENT,
+            _mean_and_median(baseline.values[:, column], metric),
+            _mean_and_median(contender.values[:, column], metric),
+            metric.format(difference.mean, "+"),
+            metric.format_interval(difference) or ABSENT,
             "< 0.001" if difference.p_holm < 0.001 else f"{difference.p_holm:.3f}",
             outcome(difference, name),
         ]
@@ -170,25 +188,19 @@ def difference_table(comparison: Comparison, contender: Contender) -> Table:
 
 
 def model_table(comparison: Comparison) -> Table | None:
-    rows = []
-    for contender in comparison.contenders:
-        if contender.run:
-            seconds = [epoch.seconds for fold in contender.epochs for epoch in fold]
-            lengths = sorted({int(fold[-1].number) + 1 for fold in contender.epochs if fold})
-            size = f"{contender.parameters:,}" if contender.parameters else ABSENT
-            time = f"{np.median(seconds):.1f}" if seconds else ABSENT
-            rows.append(
-                [
-                    contender.name,
-                    size,
-                    time,
-                    ", ".join(map(str, lengths)) or ABSENT,
-                    str(len(contender.epochs)),
-                ]
-            )
+    rows = [_model_row(contender) for contender in comparison.contenders if contender.run]
     caption = "Size and training. The time is the median in the logs, on whatever hardware each run had."
     header = ["Model", "Parameters", "Seconds per epoch", "Epochs", "Folds"]
     return Table(caption, header, [rows], "lrrrr") if rows else None
+
+
+def _model_row(contender: Contender) -> list[str]:
+    seconds = [epoch.seconds for fold in contender.epochs for epoch in fold]
+    lengths = sorted({int(fold[-1].number) + 1 for fold in contender.epochs if fold})
+    size = f"{contender.parameters:,}" if contender.parameters else ABSENT
+    time = f"{np.median(seconds):.1f}" if seconds else ABSENT
+    epochs = ", ".join(map(str, lengths)) or ABSENT
+    return [contender.name, size, time, epochs, str(len(contender.epochs))]
 
 
 def settings_table(comparison: Comparison) -> Table | None:
@@ -209,12 +221,14 @@ def statistics_rows(comparison: Comparison) -> list[list[str | float]]:
     for contender in comparison.contenders:
         for column, (region, metric) in enumerate(comparison.columns):
             values = contender.values[:, column]
-            spread = float(values.std(ddof=1)) if len(values) > 1 else math.nan
             tested: list[str | float] = [""] * 6
             if contender.differences:
                 found = contender.differences[column]
                 tested = [found.mean, found.low, found.high, found.p, found.p_holm, outcome(found, metric)]
             names = [contender.name, comparison.contenders[0].name, region, metric]
-            centres = [float(values.mean()), float(np.median(values))]
-            rows.append([*names, *centres, spread, *tested, len(comparison.cases), comparison.patients])
+            summary = [averages.mean(values), averages.median(values), averages.deviation(values)]
+            patients = {
+                p for p, value in zip(comparison.patient_ids, values, strict=True) if not np.isnan(value)
+            }
+            rows.append([*names, *summary, *tested, len(averages.defined(values)), len(patients)])
     return rows

@@ -1,109 +1,98 @@
-"""An nnU-Net results folder: its cross-validation predictions, their references, and its settings."""
+"""A run's cross-validation: its predictions, their references and scans, and its settings."""
 
-import os
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nnunet_axial.brats.editions import EDITIONS, Edition, patient_of
-from nnunet_axial.brats.schemes import DATASET_KEY, Scheme, read_scheme
-from nnunet_axial.data.splits import group_by_patient
+from nnunet_axial.conventions import BratsOptions, Convention, choose_convention
+from nnunet_axial.data.cases import Pairing
+from nnunet_axial.data.descriptions import ListedCase, read_description
+from nnunet_axial.data.run_folders import HeldOut, RunFolder
+from nnunet_axial.data.splits import group_by_patient, read_folds
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.pairing import PairedCase, pair_cases
-from nnunet_axial.folders import Root
 from nnunet_axial.recipes.plans import BOOKKEEPING, resolve
-from nnunet_axial.storage import read_json
+from nnunet_axial.storage import read_mapping
 from nnunet_axial.terminal import some_of
 
-ENDING = ".nii.gz"
-REFERENCE_FOLDERS: dict[Root, str] = {"nnUNet_preprocessed": "gt_segmentations", "nnUNet_raw": "labelsTr"}
-PLAIN_EDITIONS = ("2021", "2024", "2024-ped", "2024-men-rt")
 DEBUG_SETTINGS = (
     "num_epochs", "num_iterations_per_epoch", "initial_lr", "weight_decay", "oversample_foreground_percent",
     "enable_deep_supervision", "device", "gpu_name", "torch_version",
 )  # fmt: skip
+HIDDEN_SETTINGS = {*BOOKKEEPING, "recipe.format_version"}
 
 
 @dataclass(frozen=True)
 class Results:
-    folder: Path
-    plans: Mapping[str, Any]
-    scheme: Scheme
-    same_scans: list[list[str]]
-    fold_of: Mapping[str, int]
-    """For each case with a prediction, the fold that held it out."""
+    run: RunFolder
+    convention: Convention
+    held_out: Mapping[str, HeldOut]
 
     @property
-    def dataset(self) -> str:
-        return str(self.plans.get("dataset_name", self.folder.parent.name))
+    def folder(self) -> Path:
+        return self.run.path
 
     @property
     def folds(self) -> list[int]:
-        return sorted(set(self.fold_of.values()))
+        return sorted({each.fold for each in self.held_out.values()})
 
-    def _dataset_path(self, root: Root, *parts: str) -> Path:
-        """Without the environment variable, look beside the folder that holds the results."""
-        return Path(os.environ.get(root) or self.folder.parent.parent.parent / root, self.dataset, *parts)
+    def paired(self, case_ids: Collection[str]) -> list[Pairing]:
+        references = self._references(sorted(case_ids))
+        predictions = {case: self.held_out[case].path for case in references}
+        return self.convention.pair(predictions, references, is_run=True)
 
-    def paired(self, case_ids: Collection[str], edition: Edition | None = None) -> list[PairedCase]:
-        folders = [self._dataset_path(root, name) for root, name in REFERENCE_FOLDERS.items()]
-        folder = next((folder for folder in folders if folder.is_dir()), None)
-        if not folder:
+    def _references(self, case_ids: list[str]) -> dict[str, Path]:
+        preprocessed = self.run.dataset_folder("nnUNet_preprocessed") / "gt_segmentations"
+        raw = self.run.dataset_folder("nnUNet_raw") / "labelsTr"
+        folder = preprocessed if preprocessed.is_dir() else raw
+        listed = {} if preprocessed.is_dir() else self._listed_cases()
+        if not (listed or folder.is_dir()):
             raise InputError(
-                f"The references of {self.folder} are in neither {folders[0]} nor {folders[1]}. "
+                f"The references of {self.folder} are in neither {preprocessed} nor {raw}. "
                 "Set nnUNet_preprocessed or nnUNet_raw."
             )
-        references = {case: folder / f"{case}{ENDING}" for case in sorted(case_ids)}
+        ending = self.run.description.file_ending
+        references = {
+            case: listed[case].labels if case in listed else folder / (case + ending) for case in case_ids
+        }
         if lacking := [case for case, path in references.items() if not path.is_file()]:
             raise InputError(f"{folder} has no reference for {some_of(lacking)}.")
-        predictions = {
-            case: self.folder / f"fold_{self.fold_of[case]}" / "validation" / path.name
-            for case, path in references.items()
-        }
-        return pair_cases(predictions, references, edition=edition, fallback=self._plain_edition())
+        return references
 
-    def _plain_edition(self) -> Edition | None:
-        """For a stock run on renamed cases. Both sides are in nnU-Net's order, so only the tissues matter."""
-        tissues = set(self.scheme.tissues.values())
-        return next(
-            (EDITIONS[name] for name in PLAIN_EDITIONS if tissues <= set(EDITIONS[name].labels)), None
-        )
+    def _listed_cases(self) -> dict[str, ListedCase]:
+        path = self.run.dataset_folder("nnUNet_raw") / "dataset.json"
+        return read_description(path).listed_cases() if path.is_file() else {}
 
-    def scan(self, case_id: str) -> tuple[str, Path]:
-        """The modality that shows the most of a tumour, and where its file should be."""
-        modalities = self.scheme.modalities
-        channel = modalities.index("FLAIR") if "FLAIR" in modalities else 0
-        return modalities[channel], self._dataset_path(
-            "nnUNet_raw", "imagesTr", f"{case_id}_{channel:04d}{ENDING}"
-        )
+    def scans(self, case_id: str) -> tuple[Path, ...]:
+        """Empty if the raw dataset is not on this machine."""
+        if listed := self._listed_cases().get(case_id):
+            return listed.images
+        folder, ending = self.run.dataset_folder("nnUNet_raw") / "imagesTr", self.run.description.file_ending
+        channels = range(len(self.convention.scheme.modalities))
+        paths = [folder / f"{case_id}_{number:04d}{ending}" for number in channels]
+        return tuple(path for path in paths if path.is_file())
 
     def unpredicted(self) -> list[str]:
         """Cases that the split file gives to this run's folds, but that have no prediction."""
-        path = self._dataset_path("nnUNet_preprocessed", "splits_final.json")
-        try:
-            splits = dict(enumerate(read_json(path))) if path.is_file() else {}
-            expected = {case for fold in self.folds if fold in splits for case in splits[fold]["val"]}
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{path} does not list each fold's `val` cases.") from error
-        return sorted(expected - self.fold_of.keys())
+        path = self.run.dataset_folder("nnUNet_preprocessed") / "splits_final.json"
+        splits = dict(enumerate(read_folds(path))) if path.is_file() else {}
+        expected = {case for fold in self.folds if fold in splits for case in splits[fold]["val"]}
+        return sorted(expected - self.held_out.keys())
 
     def settings(self) -> dict[str, str]:
-        debug_files = [self.folder / f"fold_{fold}" / "debug.json" for fold in self.folds]
-        of_folds = [_read_mapping(path) for path in debug_files if path.is_file()]
-        found = {"dataset": self.dataset}
-        if len(parts := self.folder.name.split("__", 2)) == 3:
-            found |= dict(zip(("trainer", "plans", "configuration"), parts, strict=True))
+        debug_files = [self.run.fold_folder(fold) / "debug.json" for fold in self.folds]
+        of_folds = [read_mapping(path) for path in debug_files if path.is_file()]
+        found = {"dataset": self.run.dataset}
+        if self.run.name:
+            found |= vars(self.run.name)
         if of_folds and "configuration_name" in of_folds[0]:  # right even if the folder has been renamed
             found["configuration"] = str(of_folds[0]["configuration_name"])
         for key in DEBUG_SETTINGS:
             if values := dict.fromkeys(str(debug[key]) for debug in of_folds if key in debug):
                 found[key] = " / ".join(values)
-        if found.get("configuration") in self.plans.get("configurations", ()):
-            found |= _flatten(resolve(self.plans, found["configuration"]))
-        hidden = {*BOOKKEEPING, "recipe.format_version"}
-        return {key.replace("arch_kwargs.", ""): found[key] for key in found if key not in hidden}
+        if found.get("configuration") in self.run.plans.get("configurations", ()):
+            found |= _flatten(resolve(self.run.plans, found["configuration"]))
+        return {key.replace("arch_kwargs.", ""): found[key] for key in found if key not in HIDDEN_SETTINGS}
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
@@ -116,47 +105,21 @@ def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     return flat
 
 
-def _read_mapping(path: Path) -> dict[str, Any]:
-    if not isinstance(content := read_json(path), dict):
-        raise InputError(f"{path} is not as nnU-Net writes it.")
-    return content
-
-
-def read_results(folder: Path) -> Results:
-    if not folder.exists():
-        raise InputError(f"{folder} does not exist.")
-    folder = Path(os.path.abspath(folder))
-    if not (folder / "plans.json").is_file():
-        nearby = [
-            path.parent
-            for path in (folder.parent / "plans.json", *folder.glob("*/plans.json"))
-            if path.is_file()
-        ]
-        hint = (
-            f"Did you mean {nearby[0]}?"
-            if nearby
-            else "Score other predictions with `nnunet-axial evaluate`."
-        )
-        raise InputError(f"{folder} is not a results folder: it has no plans.json. {hint}")
-    fold_of: dict[str, int] = {}
-    # fold_all is passed over: it was trained on the cases that it validates on.
-    for path in sorted(folder.glob(f"fold_*/validation/[!.]*{ENDING}")):
-        if match := re.fullmatch(r"fold_(0|[1-9][0-9]*)", path.parent.parent.name):
-            case, fold = path.name.removesuffix(ENDING), int(match[1])
-            if fold_of.setdefault(case, fold) != fold:
-                raise InputError(f"{folder}: folds {fold_of[case]} and {fold} both hold out {case}.")
-    if not fold_of:
-        cause = "fold_all was trained on every case. " if (folder / "fold_all").is_dir() else ""
+def read_results(folder: Path | str, options: BratsOptions) -> Results:
+    run = RunFolder.open(folder)
+    held_out = run.predictions()
+    if not held_out:
+        cause = "fold_all was trained on every case. " if run.fold_folder("all").is_dir() else ""
         raise InputError(
-            f"{folder} has no cross-validation predictions. {cause}Train a numbered fold to its end."
+            f"{run.path} has no cross-validation predictions. {cause}Train a numbered fold to its end."
         )
-    dataset = _read_mapping(folder / "dataset.json")
-    scheme = read_scheme(dataset, folder / "dataset.json")
-    same_scans = dataset.get(DATASET_KEY, {}).get("same_scans", [])
-    return Results(folder, _read_mapping(folder / "plans.json"), scheme, same_scans, fold_of)
+    return Results(run, choose_convention([run.description], held_out, options), held_out)
 
 
-def patients_of(case_ids: Collection[str], runs: Collection[Results]) -> dict[str, str]:
+def patients_of(
+    case_ids: Collection[str], convention: Convention, runs: Collection[Results]
+) -> dict[str, str]:
     """For each case, the first case of its patient."""
-    groups = group_by_patient(case_ids, patient_of, [twins for run in runs for twins in run.same_scans])
+    same_scans = [twins for each in runs for twins in each.run.description.ours.get("same_scans", ())]
+    groups = group_by_patient(case_ids, convention.patient_of, same_scans)
     return {case: group[0] for group in groups for case in group}

@@ -4,52 +4,87 @@ The four columns never change, so a table opens without its companion, in any re
 """
 
 import csv
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnunet_axial.errors import InputError
 from nnunet_axial.outputs import csv_text, prepare_output, write_text
 from nnunet_axial.scoring.metrics import METRICS
+from nnunet_axial.scoring.scorings import PLAIN
 from nnunet_axial.storage import check_format, read_json, version_stamp, write_json
 from nnunet_axial.terminal import some_of
+
+if TYPE_CHECKING:
+    import pandas
 
 COLUMNS = ("case", "region", "metric", "value")
 MAX_TABLE_BYTES = 200 * 10**6  # some 40,000 cases under the widest scoring
 MAX_TITLE_LINES = 50
-MAX_VALUES = {"share": 1, "distance": 10**4, "count": 10**8}
+MAX_VALUES = {"share": 1, "distance": 10**6, "count": 10**8}
+UNDEFINED = ("nan", "na", "")  # as we, R and pandas write it
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 Column = tuple[str, str]
 """A region and a metric."""
 
 
+def column_key(column: Column) -> Column:
+    """Regions match whatever their letter case."""
+    region, metric = column
+    return region.strip().casefold(), metric
+
+
 @dataclass(frozen=True)
 class ScoreTable:
     scores: Mapping[str, Mapping[Column, float]]
-    """By case id. Every case has the same columns."""
+    """By case id. Every case has the same columns. NaN: the region is in neither map."""
     scoring: str | None = None
     edition: str | None = None
     missing: tuple[str, ...] = ()
     """The cases that had no prediction, and took the worst scores."""
+    unit: str | None = None
+    """Of the distances."""
 
     @property
     def columns(self) -> list[Column]:
         return list(next(iter(self.scores.values())))
 
-    @property
-    def apparent_scoring(self) -> str:
-        metrics = " ".join(metric for _, metric in self.columns)
-        return (
-            "lesionwise-2024" if "nsd" in metrics else "lesionwise-2023" if "lesion" in metrics else "legacy"
-        )
+    def apparent_scoring(self, of_whole_regions: str) -> str:
+        metrics = {metric for _, metric in self.columns}
+        if any(metric.startswith("lesion_nsd") for metric in metrics):
+            return "lesionwise-2024"
+        if any(metric.startswith("lesion") for metric in metrics):
+            return "lesionwise-2023"
+        return of_whole_regions
 
     def values(self, cases: list[str], columns: list[Column]) -> np.ndarray:
-        return np.array([[self.scores[case][column] for column in columns] for case in cases])
+        spelling = {column_key(column): column for column in self.columns}
+        own = [spelling[column_key(column)] for column in columns]
+        return np.array([[self.scores[case][column] for column in own] for case in cases])
+
+    def rows(self) -> list[tuple[str, str, str, float]]:
+        return [
+            (case, region, metric, value)
+            for case, scores in self.scores.items()
+            for (region, metric), value in scores.items()
+        ]
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """A row for each case and region, and a column for each metric."""
+        import pandas
+
+        by_row: dict[tuple[str, str], dict[str, float]] = {}
+        for case, region, metric, value in self.rows():
+            by_row.setdefault((case, region), {})[metric] = value
+        records = [{"case": case, "region": region, **values} for (case, region), values in by_row.items()]
+        return pandas.DataFrame(records)
 
 
 def companion_of(path: Path) -> Path:
@@ -61,43 +96,69 @@ def prepare_table(path: Path) -> None:
     prepare_output(companion_of(path), '{\n  "format_version"')
 
 
-def write_table(table: ScoreTable, path: Path) -> None:
+def write_table(table: ScoreTable, path: Path | str) -> None:
+    path = Path(path)
     prepare_table(path)
-    rows = [
-        (case, *column, value) for case, scores in table.scores.items() for column, value in scores.items()
-    ]
     companion_of(path).unlink(missing_ok=True)  # so that it never describes another table
-    write_text(path, csv_text([COLUMNS, *rows]))
-    record = {"scoring": table.scoring, "edition": table.edition, "missing_predictions": table.missing}
+    write_text(path, csv_text([COLUMNS, *table.rows()]))
+    record = {
+        "scoring": table.scoring,
+        "edition": table.edition,
+        "missing_predictions": table.missing,
+        "unit": table.unit,
+    }
     write_json(companion_of(path), version_stamp() | record)
 
 
-def read_table(path: Path) -> ScoreTable:
+def read_table(path: Path | str) -> ScoreTable:
     """A table as `write_table` left it, or as a spreadsheet saved it again."""
+    path = Path(path)
     record = read_json(companion_of(path)) if companion_of(path).exists() else {}
     if not isinstance(record, dict):
         raise InputError(f"{companion_of(path)} does not describe a score table. Delete or rename it.")
     check_format(record, companion_of(path))
+    scoring, edition, unit = (record.get(key) and str(record[key]) for key in ("scoring", "edition", "unit"))
+    scores = _read_scores(path)
+    _check_complete(scores, path, may_leave_out=not scoring or scoring.startswith(PLAIN))
+    listed = record.get("missing_predictions")
+    missing = tuple(case for case in scores if isinstance(listed, list) and case in listed)
+    return ScoreTable(scores, scoring, edition, missing, unit)
+
+
+def _read_scores(path: Path) -> dict[str, dict[Column, float]]:
     scores: dict[str, dict[Column, float]] = {}
+    spellings: dict[str, str] = {}
     for line, (case, region, metric, text) in _rows(path):
-        case, column = case.removeprefix("'"), (region.upper(), metric.lower())
+        case, region = case.removeprefix("'"), region.removeprefix("'")
+        key = column_key((region, metric.lower()))
+        spellings[key[0]] = min(region, spellings.get(key[0], region))  # capitals sort first
         try:
             if not (case and region):
                 raise ValueError("the case or the region is empty")
-            value = _parse_value(text, column[1])
-            if scores.setdefault(case, {}).setdefault(column, value) != value:
+            value = _parse_value(text, key[1])
+            earlier = scores.setdefault(case, {}).setdefault(key, value)
+            if earlier != value and not (math.isnan(earlier) and math.isnan(value)):
                 raise ValueError(f"{case} has a second, different {region} {metric}")
         except ValueError as error:
             raise InputError(f"{path}, line {line}: {error}.") from error
     if not scores:
         raise InputError(f"{path} has a header but no scores.")
+    return {
+        case: {(spellings[region], metric): value for (region, metric), value in of_case.items()}
+        for case, of_case in scores.items()
+    }
+
+
+def _check_complete(scores: Mapping[str, Mapping[Column, float]], path: Path, may_leave_out: bool) -> None:
+    """An absent region lacks all its values at once. Any other gap is a cell that got lost."""
     columns = {column for of_case in scores.values() for column in of_case}
     for case, of_case in scores.items():
         if lacking := sorted(" ".join(column) for column in columns - of_case.keys()):
             raise InputError(f"{path}: {case} lacks scores that other cases have: {some_of(lacking, 5)}.")
-    scoring, edition, missing = (record.get(key) for key in ("scoring", "edition", "missing_predictions"))
-    missing = tuple(case for case in scores if isinstance(missing, list) and case in missing)
-    return ScoreTable(scores, scoring and str(scoring), edition and str(edition), missing)
+        scored = {region for (region, _), value in of_case.items() if not math.isnan(value)}
+        for (region, metric), value in of_case.items():
+            if math.isnan(value) and (region in scored or not may_leave_out):
+                raise InputError(f"{path}: the empty value of {case} {region} is not a valid {metric}.")
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -137,6 +198,8 @@ def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
 def _parse_value(text: str, metric: str) -> float:
     if metric not in METRICS:
         raise ValueError(f"there is no metric {metric!r}. The metrics are {', '.join(METRICS)}")
+    if text.lower() in UNDEFINED:
+        return math.nan
     kind = METRICS[metric].kind
     digits = text.removesuffix("%").rstrip() if kind == "share" else text
     # No share or distance reaches the thousands, so a comma in one is a decimal comma.

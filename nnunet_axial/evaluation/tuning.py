@@ -1,35 +1,33 @@
 """Choose post-processing on cross-validation predictions, and measure it on folds that had no say."""
 
-import hashlib
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from nnunet_axial.brats.editions import stated_edition
-from nnunet_axial.brats.scorings import Scoring
-from nnunet_axial.data.splits import cross_validation, group_by_patient
-from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.pairing import PairedCase, for_each_case, scoring_for
-from nnunet_axial.evaluation.postprocessing import RULES, Rules
-from nnunet_axial.evaluation.results import patients_of, read_results
-from nnunet_axial.scoring.scores import match_lesions, overlap_scores, reference_lesions, region_masks
+from nnunet_axial.conventions import BratsOptions, Convention
+from nnunet_axial.data.cases import Pairing
+from nnunet_axial.data.parallel import map_cases
+from nnunet_axial.data.schemes import Regions
+from nnunet_axial.data.splits import balanced_folds, group_by_patient
+from nnunet_axial.errors import InputError, refuse_faults
+from nnunet_axial.evaluation.pairing import PairReader, by_case
+from nnunet_axial.evaluation.results import Results, patients_of, read_results
+from nnunet_axial.scoring.averages import row_means
+from nnunet_axial.scoring.rules import Rule, Rules
+from nnunet_axial.scoring.scorings import Scoring
 from nnunet_axial.scoring.statistics import Difference, paired_differences
+from nnunet_axial.scoring.trials import Trials
 from nnunet_axial.terminal import some_of
-
-# 0 switches a rule off. The 2021 winner took 200 for all ET; that of 2023 took 250, 150 and 100.
-COMPONENT_THRESHOLDS_MM3 = (0, 5, 10, 25, 50, 100, 150, 250, 500)
-TOTAL_THRESHOLDS_MM3 = (0, 50, 100, 200, 300, 500, 1000)
 
 
 @dataclass(frozen=True)
 class Trial:
     rule: str
-    threshold_mm3: int
-    """The best one on all cases. 0 if none helps."""
+    threshold_mm3: float
+    """The best one on all cases, in the unit of the rules. 0 if none helps."""
     held_out_gain: float
     is_kept: bool
 
@@ -37,6 +35,8 @@ class Trial:
 @dataclass(frozen=True)
 class Tuning:
     rules: Rules
+    folder: Path
+    convention: Convention
     scoring: Scoring
     metric: str
     trials: list[Trial]
@@ -49,40 +49,16 @@ class Tuning:
     notes: list[str]
 
 
-def _dice_by_threshold(
-    case: PairedCase, scoring: Scoring, earlier: Sequence[Rules], rule: str, thresholds: Sequence[int]
-) -> np.ndarray:
-    """Shape (earlier, thresholds, regions): the Dice with `rule` applied after each set of earlier rules."""
-    pair = case.read(spacing_from_affine=scoring.measures_affine)
-    regions, lesion_rules = scoring.label_values(case.id, case.edition), scoring.rules_for(case.id)
-    true = region_masks(pair.reference, regions)
-    lesions = reference_lesions(true, lesion_rules) if lesion_rules else {}
-    known: dict[bytes, list[float]] = {}  # most thresholds change nothing in most cases
+@dataclass(frozen=True)
+class Round:
+    """Rules that touch no region in common, and so can be tried in one pass over the cases."""
 
-    def dice(labels: np.ndarray) -> list[float]:
-        masks = region_masks(labels, regions)
-        if lesion_rules:
-            matchings = match_lesions(masks, lesions, lesion_rules, pair.spacing_mm)
-            return [matchings[region].dice() for region in scoring.regions]
-        return [
-            overlap_scores(masks[r], true[r], math.prod(pair.image_shape))["dice"] for r in scoring.regions
-        ]
-
-    def scores_after(rules: Rules) -> list[list[float]]:
-        start, rows = rules.apply(pair.prediction, case.edition, pair.spacing_mm), []
-        for labels in RULES[rule].outcomes(start, case.edition, pair.spacing_mm, thresholds):
-            if (key := hashlib.sha256(labels.tobytes()).digest()) not in known:
-                known[key] = dice(labels)
-            rows.append(known[key])
-        return rows
-
-    distinct = {rules.describe(): rules for rules in earlier}
-    tables = {description: scores_after(rules) for description, rules in distinct.items()}
-    return np.array([tables[rules.describe()] for rules in earlier])
+    rules: dict[str, Rule]
+    columns: dict[str, list[int]]  # for each rule, the regions whose Dice it can change
 
 
 def tune_run(
-    folder: Path,
+    folder: Path | str,
     *,
     edition: str | None = None,
     scoring: str | None = None,
@@ -90,45 +66,100 @@ def tune_run(
     workers: int | None = None,
 ) -> Tuning:
     """Try the rules in the order in which they apply, each on top of those that were kept. Saves nothing."""
-    run = read_results(folder)
-    cases = run.paired(run.fold_of, stated_edition(edition))
-    chosen = scoring_for(cases, scoring, task)
-    patient_of = patients_of(run.fold_of, [run])
+    run = read_results(folder, BratsOptions(edition, scoring, task))
+    convention, pairings = run.convention, run.paired(run.held_out)
+    chosen = convention.scoring(pairings)
+    patient_of = patients_of(run.held_out, convention, [run])
     if len(set(patient_of.values())) < 2:
         raise InputError(f"{folder} has predictions for one patient only. Train more folds, then tune.")
     notes = [f"No prediction, so not used: {some_of(lacking)}."] if (lacking := run.unpredicted()) else []
-    # Stock nnU-Net splits by case, so a patient is held out whole, with the fold of their first case.
-    fold_of = {case: run.fold_of[patient] for case, patient in patient_of.items()}
-    if len(set(fold_of.values())) == 1:
-        parts = cross_validation(group_by_patient(run.fold_of, patient_of.__getitem__))
-        fold_of = {case: number for number, part in enumerate(parts) for case in part["val"]}
-        notes.append(f"Only one fold is trained, so its patients were split into {len(parts)} folds.")
-    _, folds = np.unique([fold_of[case.id] for case in cases], return_inverse=True)
+    fold_of = _folds_by_patient(run, patient_of, notes)
+    _, folds = np.unique([fold_of[pairing.case.id] for pairing in pairings], return_inverse=True)
+    reader = PairReader(convention, ignore_affine=True, measures_affine=chosen.measures_affine)
+    example = convention.read_labels(pairings[0].reference.path)
 
     # One choice without each fold, and a last one with all of them, which is the one to save.
-    choices = [Rules()] * (int(folds.max()) + 2)
-    everyone = np.arange(len(cases))
-    trials, outcomes = [], []
-    for name in (name for name, rule in RULES.items() if rule.region in chosen.regions):
-        thresholds = COMPONENT_THRESHOLDS_MM3 if RULES[name].by_component else TOTAL_THRESHOLDS_MM3
-        work = partial(_dice_by_threshold, scoring=chosen, earlier=choices, rule=name, thresholds=thresholds)
-        dice = np.array(list(for_each_case(work, cases, f"Trying {name}", workers).values()))
-        gains = (dice - dice[:, :, :1]).mean(axis=3)
-        best = np.array([gains[folds != fold, fold].sum(axis=0).argmax() for fold in range(len(choices))])
-        held_out_gain = float(gains[everyone, folds, best[folds]].mean())
-        is_kept = held_out_gain > 0 and bool(best[-1])
-        trials.append(Trial(name, thresholds[best[-1]], held_out_gain, is_kept))
-        outcomes.append((dice[everyone, folds, 0], dice[everyone, folds, best[folds] * is_kept]))
-        if is_kept:
-            choices = [
-                Rules({**rules.thresholds_mm3, name: thresholds[pick]}) if pick else rules
-                for rules, pick in zip(choices, best, strict=True)
-            ]
+    choices = [Rules({}, chosen.title, example.size_unit, convention.rules)] * (int(folds.max()) + 2)
+    everyone = np.arange(len(pairings))
+    trials, before = [], None
+    for each in _rounds(convention.rules, chosen, pairings[0].case.scheme.regions):
+        ladders = {rule: rule.thresholds(example.voxel_size) for rule in each.rules.values()}
+        work = partial(_dice_by_step, reader=reader, scoring=chosen, earlier=choices, ladders=ladders)
+        outcomes = map_cases(
+            work, by_case(pairings), f"Trying {some_of(each.rules, 2)}", workers, holds_gil=True
+        )
+        refuse_faults(outcomes.faults)
+        dice = np.array(list(outcomes.results.values()))  # (cases, choices, steps, regions)
+        after = dice[everyone, folds, 0]
+        before = after.copy() if before is None else before
+        for name, rule in each.rules.items():
+            own = dice[..., each.columns[name]]
+            best, held_out_gain = _best_steps(own, folds, len(chosen.regions))
+            is_kept = held_out_gain > 0 and bool(best[-1])
+            trials.append(Trial(name, ladders[rule][best[-1]], held_out_gain, is_kept))
+            if is_kept:
+                after[:, each.columns[name]] = own[everyone, folds, best[folds]]
+                choices = [
+                    _with(rules, name, ladders[rule][step]) for rules, step in zip(choices, best, strict=True)
+                ]
 
-    before, after = outcomes[0][0], outcomes[-1][1]
-    (gain,) = paired_differences(
-        (after - before).mean(axis=1, keepdims=True), [patient_of[c.id] for c in cases]
-    )
+    assert before is not None
+    is_absent = np.isnan(before) & np.isnan(after) & chosen.whole_regions.leaves_out_absent
+    before, after = (np.where(is_absent, np.nan, np.nan_to_num(dice, nan=1)) for dice in (before, after))
+    changes = np.nan_to_num(row_means(after - before))
+    (gain,) = paired_differences(changes[:, None], [patient_of[pairing.case.id] for pairing in pairings])
     metric = "lesion_dice" if chosen.tasks else "dice"
-    rules = Rules(choices[-1].thresholds_mm3, chosen.title)
-    return Tuning(rules, chosen, metric, trials, before, after, gain, len(choices) - 1, notes)
+    fold_count = len(choices) - 1
+    return Tuning(
+        choices[-1], run.folder, convention, chosen, metric, trials, before, after, gain, fold_count, notes
+    )
+
+
+def _folds_by_patient(run: Results, patient_of: Mapping[str, str], notes: list[str]) -> dict[str, int]:
+    """Stock nnU-Net splits by case, so a patient is held out whole, with the fold of their first case."""
+    fold_of = {case: run.held_out[patient].fold for case, patient in patient_of.items()}
+    if len(set(fold_of.values())) > 1:
+        return fold_of
+    parts = balanced_folds(group_by_patient(patient_of, patient_of.__getitem__))
+    notes.append(f"Only one fold is trained, so its patients were split into {len(parts)} folds.")
+    return {case: number for number, part in enumerate(parts) for case in part["val"]}
+
+
+def _rounds(rules: Mapping[str, Rule], scoring: Scoring, values: Regions) -> list[Round]:
+    fitting = {name: rule for name, rule in rules.items() if rule.region in scoring.regions}
+    every_value = [value for region in scoring.regions for value in values.get(region, ())]
+    are_exclusive = not scoring.tasks and len(set(every_value)) == len(every_value)
+    if are_exclusive:
+        return [
+            Round(fitting, {name: [scoring.regions.index(rule.region)] for name, rule in fitting.items()})
+        ]
+    all_columns = list(range(len(scoring.regions)))
+    return [Round({name: rule}, {name: all_columns}) for name, rule in fitting.items()]
+
+
+def _dice_by_step(
+    pairing: Pairing,
+    reader: PairReader,
+    scoring: Scoring,
+    earlier: Sequence[Rules],
+    ladders: Mapping[Rule, Sequence[float]],
+) -> np.ndarray:
+    """Shape (earlier, steps, regions): the Dice with the rules applied after each set of earlier rules."""
+    pair, _ = reader.read(pairing)
+    trials = Trials(pair, pairing.case.scheme, scoring.of_case[pairing.case.id], scoring.regions)
+    distinct = {rules.describe(): rules for rules in earlier}
+    tables = {description: trials.dice_by_step(rules, ladders) for description, rules in distinct.items()}
+    return np.array([tables[rules.describe()] for rules in earlier])
+
+
+def _best_steps(dice: np.ndarray, folds: np.ndarray, regions: int) -> tuple[np.ndarray, float]:
+    """The best step for each choice, and what those gain on the folds that were left out of them."""
+    dice = np.nan_to_num(dice, nan=1)  # a region that is rightly absent is perfect
+    gains = (dice - dice[:, :, :1]).sum(axis=3) / regions
+    best = np.array([gains[folds != fold, fold].sum(axis=0).argmax() for fold in range(gains.shape[1])])
+    held_out = gains[np.arange(len(folds)), folds, best[folds]]
+    return best, float(held_out.mean())
+
+
+def _with(rules: Rules, name: str, threshold: float) -> Rules:
+    return replace(rules, thresholds_mm3={**rules.thresholds_mm3, name: threshold}) if threshold else rules

@@ -9,17 +9,20 @@ import torch
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 
 from nnunet_axial.brats.editions import edition_named
+from nnunet_axial.brats.schemes import values_in
+from nnunet_axial.data.run_folders import CheckpointName
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.postprocessing import RULES_FILE
 from nnunet_axial.export import container_entry
 from nnunet_axial.export.container_packages import pinned_requirements, write_wheel
 from nnunet_axial.inference.checkpoints import CHECKPOINT_KEY, read_checkpoint
-from nnunet_axial.inference.models import CheckpointName, Model
-from nnunet_axial.inference.predictor import Predictor
+from nnunet_axial.inference.models import Model
+from nnunet_axial.inference.predictor import Labelling, Predictor
 from nnunet_axial.recipes.settings import RECIPES
 from nnunet_axial.storage import atomic_write, version_stamp, write_json
 
 STAGING = ".partial"
+CHALLENGE_ID = "BraTS-GLI-00000-000"
 SHIPPED_PACKAGES = {"torch", "timm", "dynamic_network_architectures", "nnunetv2", "nnunet_axial"}
 DOCKERFILE = """\
 # PyTorch's wheel brings its CUDA libraries, so the host needs only the driver.
@@ -40,7 +43,7 @@ ENTRYPOINT ["python", "/app/entrypoint.py"]
 
 def write_container(
     output: Path,
-    models: Sequence[Path],
+    models: Sequence[Path | str],
     *,
     folds: Sequence[int | str] = (),
     checkpoint: CheckpointName = "final",
@@ -48,16 +51,20 @@ def write_container(
     mirroring: bool = True,
     fast: bool = False,
     postprocessing: bool = True,
-) -> Predictor:
-    """Returns the predictor that the container will run. What `predict` would refuse is refused now."""
+) -> tuple[Predictor, Labelling]:
+    """Returns what the container will run. What `predict` would refuse is refused now."""
     if output.exists() and (not output.is_dir() or any(path.name != STAGING for path in output.iterdir())):
         raise InputError(f"{output} already exists and is not an empty folder. Name a new one.")
     predictor = Predictor(
         models, folds=folds, checkpoint=checkpoint, device="cpu", postprocessing=postprocessing
     )
+    # Whatever the model's own ids were, a challenge's make it follow BraTS.
+    labelling = predictor.labelling(edition, [CHALLENGE_ID])
     if edition:
-        predictor.scheme.values_in(edition_named(edition))
-    for model in predictor.models:
+        values_in(labelling.convention.scheme, edition_named(edition))
+    for run, model in zip(predictor.runs, predictor.models, strict=True):
+        if model.previous_stage:
+            raise InputError(f"{run.path} is a cascade, and a container holds models of one stage only.")
         _refuse_foreign_code(model)
 
     staged = output / STAGING
@@ -65,12 +72,15 @@ def write_container(
     staged.mkdir(parents=True)
     try:
         names = [f"models/{number}" for number in range(len(models))]
-        for name, folder, model in zip(names, models, predictor.models, strict=True):
-            _copy_model(folder, model.checkpoints, staged / name)
+        for name, run, model in zip(names, predictor.runs, predictor.models, strict=True):
+            _copy_model(run.path, model.checkpoints, staged / name)
         options = {
-            "folds": [str(fold) for fold in folds], "checkpoint": checkpoint, "mirroring": mirroring,
-            "fast": fast, "postprocessing": postprocessing,
-        }  # fmt: skip
+            "folds": [str(fold) for fold in folds],
+            "checkpoint": checkpoint,
+            "mirroring": mirroring,
+            "fast": fast,
+            "postprocessing": postprocessing,
+        }
         write_json(staged / "settings.json", {"models": names, "edition": edition, "predictor": options})
         shutil.copyfile(container_entry.__file__, staged / "entrypoint.py")
         (staged / "requirements.txt").write_text("\n".join(pinned_requirements()) + "\n")
@@ -80,7 +90,7 @@ def write_container(
             path.rename(output / path.name)
     finally:
         shutil.rmtree(staged)
-    return predictor
+    return predictor, labelling
 
 
 def _refuse_foreign_code(model: Model) -> None:

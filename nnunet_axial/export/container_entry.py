@@ -18,15 +18,16 @@ def run(folder: Path, source: Path = Path("/input"), output: Path = Path("/outpu
     started = time.perf_counter()  # before PyTorch is imported, which the challenge's clock counts too
     from nnunet_axial.errors import refuse_faults
     from nnunet_axial.inference.batch import predict_folder
-    from nnunet_axial.inference.predictor import PerModel, Predictor
+    from nnunet_axial.inference.models import Logits, Perturbation, Prepared
+    from nnunet_axial.inference.predictor import Predictor, Sizes
 
     # Cases overlap, so the time between two deliveries is not the time of either.
     network_seconds: list[float] = []
 
     class TimedPredictor(Predictor):
-        def compute(self, prepared: PerModel) -> PerModel:
+        def compute(self, prepared: list[Prepared], perturb: Perturbation | None = None) -> list[Logits]:
             before = time.perf_counter()
-            logits = super().compute(prepared)
+            logits = super().compute(prepared, perturb)
             network_seconds.append(time.perf_counter() - before)
             return logits
 
@@ -41,17 +42,16 @@ def run(folder: Path, source: Path = Path("/input"), output: Path = Path("/outpu
     # `predict` keeps records beside its predictions, which the challenges would reject.
     with TemporaryDirectory() as work:
 
-        def deliver(case_id: str, volumes_ml: dict[str, float]) -> None:
+        def deliver(case_id: str, sizes: Sizes) -> None:
             with atomic_write(output / f"{case_id}.nii.gz") as file:
                 file.write(Path(work, f"{case_id}.nii.gz").read_bytes())
             print(f"{case_id}: {network_seconds.pop(0):.1f} s in the network", flush=True)
 
         report = predict_folder(predictor, source, work, edition=settings["edition"], on_case=deliver)
     finished = time.perf_counter()
-    if count := len(report.volumes_ml):
+    if count := len(report.sizes):
         each = (finished - loaded) / count
-        editions = ", ".join(sorted({report.editions[case_id].name for case_id in report.volumes_ml}))
-        print(f"Wrote {count} predictions to {output}, in the labels of edition {editions}.")
+        print(f"Wrote {count} predictions to {output}, in the labels of {report.describe_labels()}.")
         print(
             f"{finished - started:.1f} s in all. With reading and writing, {each:.1f} s a case: about "
             f"{TIME_LIMIT_HOURS * 3600 / each:,.0f} such cases fit in {TIME_LIMIT_HOURS} hours here."

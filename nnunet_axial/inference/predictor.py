@@ -1,30 +1,58 @@
-"""One or several models, from a scan's channels to an edition's labels."""
+"""One or several models, from an image's channels to its labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from nnunet_axial.brats.editions import Edition, stated_edition
-from nnunet_axial.brats.schemes import read_scheme
-from nnunet_axial.data.nifti import MAX_VOXELS, Spacing
+from nnunet_axial.conventions import BratsOptions, Convention, choose_convention
+from nnunet_axial.data.images import Image
+from nnunet_axial.data.labels import count_labels
+from nnunet_axial.data.run_folders import CheckpointName, RunFolder
+from nnunet_axial.data.schemes import Scheme
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.postprocessing import load_rules
+from nnunet_axial.inference.decisions import labels_from
 from nnunet_axial.inference.devices import choose_device
-from nnunet_axial.inference.models import CheckpointName, Model, Properties, load_model
+from nnunet_axial.inference.loading import load_model
+from nnunet_axial.inference.models import Logits, Model, Perturbation, Prepared
+from nnunet_axial.scoring.rules import Rules
+from nnunet_axial.scoring.scorings import PLAIN
 
-PerModel = list[tuple[Tensor, Properties]]
-PLAIN_READERS = ("SimpleITKIO", "NibabelIO")
+ML = "mL"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    by_region: dict[str, float]
+    unit: str  # mL; for a 2D image mm², and px where there is no spacing
+
+    @property
+    def volumes_ml(self) -> dict[str, float]:
+        return self.by_region if self.unit == ML else {}
 
 
 @dataclass(frozen=True)
 class Prediction:
-    labels: np.ndarray  # uint8 (x, y, z), in the edition's values
+    labels: np.ndarray  # (x, y, z)
     probabilities: np.ndarray | None  # float32 (outputs, x, y, z), in the order of `Predictor.output_names`
-    volumes_ml: dict[str, float]  # by region
+    sizes: Sizes
+
+    @property
+    def volumes_ml(self) -> dict[str, float]:
+        return self.sizes.volumes_ml
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """How the models' outputs become the labels that are written."""
+
+    convention: Convention
+    rules: Rules | None
+    ignores_rules: bool  # the models of an ensemble were not tuned to the same ones
 
 
 class Predictor:
@@ -41,30 +69,49 @@ class Predictor:
         fast: bool = False,
         postprocessing: bool = True,
     ) -> None:
-        self.folders = [Path(models)] if isinstance(models, Path | str) else [Path(m) for m in models]
-        self.mirroring, self.fast = mirroring, fast
-        self.models = [
-            load_model(folder, folds, checkpoint, choose_device(device)) for folder in self.folders
-        ]
-        self.scheme = read_scheme(self.models[0].dataset_json, self.folders[0] / "dataset.json")
-        for folder, model in zip(self.folders, self.models, strict=True):
-            self._check(folder, model)
-        rules = [load_rules(folder) if postprocessing else None for folder in self.folders]
-        # Rules were chosen for one model's own mistakes, so an ensemble takes only those that all agree on.
-        self.rules = rules[0] if all(each == rules[0] for each in rules) else None
-        self.ignores_rules = any(rules) and not self.rules
+        named = [models] if isinstance(models, Path | str) else models
+        if not named:
+            raise InputError("Name at least one model.")
+        self.runs = [RunFolder.open(model) for model in named]
+        self.mirroring, self.fast, self.postprocessing = mirroring, fast, postprocessing
+        self.models = [load_model(run, folds, checkpoint, choose_device(device)) for run in self.runs]
 
-    def _check(self, folder: Path, model: Model) -> None:
-        if (
-            model.configuration.previous_stage_name
-            or model.plans.plans["image_reader_writer"] not in PLAIN_READERS
-        ):
-            raise InputError(f"{folder} is a cascade, or reads its images specially. Use nnUNetv2_predict.")
-        scheme = read_scheme(model.dataset_json, folder / "dataset.json")
-        if (scheme.modalities, scheme.tissues, _outputs(model)) != (
-            self.scheme.modalities, self.scheme.tissues, _outputs(self.models[0]),
-        ):  # fmt: skip
-            raise InputError(f"{folder} and {self.folders[0]} differ in channels or labels: no ensemble.")
+    @cached_property
+    def _own_labelling(self) -> Labelling:
+        return self.labelling()
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._own_labelling.convention.scheme
+
+    @property
+    def rules(self) -> Rules | None:
+        return self._own_labelling.rules
+
+    def labelling(self, edition: str | None = None, names: Iterable[str] = ()) -> Labelling:
+        """For input files with these names. Refuses models that cannot form an ensemble."""
+        names = [*names, *(case for run in self.runs for case in run.validated_cases())]
+        descriptions = [run.description for run in self.runs]
+        options = BratsOptions(edition)
+        conventions = [choose_convention([own, *descriptions], names, options) for own in descriptions]
+        for run, model, convention in zip(self.runs, self.models, conventions, strict=True):
+            self._check(run, model, convention, conventions[0].scheme)
+        first = conventions[0]
+        rules = [load_rules(run.path, first.rules) if self.postprocessing else None for run in self.runs]
+        # Rules were chosen for one model's own mistakes, so an ensemble takes only those that all agree on.
+        agreed = rules[0] if all(each == rules[0] for each in rules) else None
+        return Labelling(first, agreed, ignores_rules=any(rules) and not agreed)
+
+    def _check(self, run: RunFolder, model: Model, convention: Convention, first: Scheme) -> None:
+        if _reorients(model) and convention.name != PLAIN:
+            raise InputError(f"{run.path} reorients its images. Pass --edition none, with `_0000` files.")
+        scheme = convention.scheme
+        same_inputs = scheme.modalities == first.modalities and _reorients(model) == _reorients(
+            self.models[0]
+        )
+        same_outputs = scheme.labels == first.labels and _outputs(model) == _outputs(self.models[0])
+        if not (same_inputs and same_outputs):
+            raise InputError(f"{run.path} and {self.runs[0].path} differ in channels or labels: no ensemble.")
 
     @property
     def output_names(self) -> list[str]:
@@ -77,60 +124,91 @@ class Predictor:
     def predict(
         self,
         channels: np.ndarray,
-        spacing_mm: Spacing = (1, 1, 1),
+        spacing_mm: Sequence[float] | None = None,
         *,
-        edition: Edition | str | None = None,
+        edition: str | None = None,
         probabilities: bool = False,
     ) -> Prediction:
-        """`channels` is (modality, x, y, z) as nibabel reads it, in the order of `scheme.modalities`."""
-        edition = stated_edition(edition) or self.scheme.edition
-        if edition is None:
-            raise InputError(
-                f"{self.folders[0]} does not say its edition. Name the one whose labels you want."
-            )
-        logits = self.compute(self.prepare(channels, spacing_mm))
-        return self.finish(logits, spacing_mm, edition, probabilities)
+        """`channels` is (modality, x, y, z) as nibabel reads it, in the order of `scheme.modalities`.
 
-    def prepare(self, channels: np.ndarray, spacing_mm: Spacing) -> PerModel:
-        if channels.ndim != 4 or len(channels) != len(self.scheme.modalities):
-            wanted = ", ".join(self.scheme.modalities)
+        A 2D image is (modality, x, y), and so is its result. The spacing defaults to 1.
+        """
+        labelling = self.labelling(edition) if edition else self._own_labelling
+        written = labelling.convention.written_scheme()
+        image = self._as_image(channels, spacing_mm, labelling.convention.scheme)
+        found = self.finish(self.compute(self.prepare(image)), image, labelling, written, probabilities)
+        if not image.is_2d:
+            return found
+        maps = None if found.probabilities is None else found.probabilities[..., 0]
+        return Prediction(found.labels[..., 0], maps, found.sizes)
+
+    def _as_image(self, channels: np.ndarray, spacing: Sequence[float] | None, scheme: Scheme) -> Image:
+        is_2d = channels.ndim == 3 and len(self.models[0].configuration.patch_size) == 2
+        if not (is_2d or channels.ndim == 4) or len(channels) != len(scheme.modalities):
+            wanted = ", ".join(scheme.modalities)
             raise InputError(f"the array has shape {channels.shape}, not (channel, x, y, z) with {wanted}.")
+        if spacing is not None and len(spacing) != channels.ndim - 1:
+            raise InputError(f"the spacing {tuple(spacing)} does not fit an array of shape {channels.shape}.")
         if not np.isfinite(channels).all():
             raise InputError("the scan has NaN or infinite voxels.")
-        if not channels.any():
-            raise InputError("the scan is empty: every voxel is 0.")
-        for model in self.models:
-            planned = model.configuration.spacing
-            stretch = np.prod(sorted(spacing_mm)[: len(planned)]) / np.prod(planned)
-            if not (min(spacing_mm) > 0 and channels[0].size * stretch <= MAX_VOXELS):
-                raise InputError(
-                    f"voxels of {spacing_mm} mm cannot be resampled: the limit is {MAX_VOXELS:,} voxels."
-                )
-        return [model.preprocess(channels.transpose(0, 3, 2, 1), spacing_mm[::-1]) for model in self.models]
+        x, y, z = (*(() if spacing is None else map(float, spacing)), 1.0, 1.0, 1.0)[:3]
+        if is_2d:
+            return Image(channels[..., None], (x, y, z), "px" if spacing is None else "mm", is_2d=True)
+        return Image(channels, (x, y, z))
 
-    def compute(self, prepared: PerModel) -> PerModel:
+    def prepare(self, image: Image) -> list[Prepared]:
+        if not (image.is_2d or image.voxels.any()):  # a black picture is ordinary
+            raise InputError("the scan is empty: every voxel is 0.")
+        return [model.prepare(image) for model in self.models]
+
+    def compute(self, prepared: list[Prepared], perturb: Perturbation | None = None) -> list[Logits]:
         return [
-            (model.predict_logits(data, mirroring=self.mirroring, fast=self.fast), properties)
-            for model, (data, properties) in zip(self.models, prepared, strict=True)
+            model.compute(own, mirroring=self.mirroring, fast=self.fast, perturb=perturb)
+            for model, own in zip(self.models, prepared, strict=True)
         ]
 
     def finish(
-        self, logits: PerModel, spacing_mm: Spacing, edition: Edition, probabilities: bool
+        self,
+        logits: list[Logits],
+        like: Image,
+        labelling: Labelling,
+        written: Scheme,
+        probabilities: bool = False,
     ) -> Prediction:
-        is_ensemble = len(self.models) > 1
-        labels, mean = self.models[0].restore(*logits[0], probabilities=probabilities or is_ensemble)
-        if is_ensemble:
-            for model, own in zip(self.models[1:], logits[1:], strict=True):
-                mean += model.restore(*own, probabilities=True)[1]
-            mean /= len(self.models)
-            labels = self.models[0].labels.convert_probabilities_to_segmentation(mean)
-        labels = self.scheme.to_edition(labels.astype(np.uint8, copy=False).T, edition)
-        if self.rules:
-            labels = self.rules.apply(labels, edition, spacing_mm)
-        tumour, voxel_ml = labels.T[labels.T > 0], float(np.prod(spacing_mm)) / 1000
-        regions = ["WT"] if self.scheme.is_whole_tumour else edition.regions
-        volumes = {name: int(np.isin(tumour, edition.regions[name]).sum()) * voxel_ml for name in regions}
-        return Prediction(labels, mean.transpose(0, 3, 2, 1) if probabilities else None, volumes)
+        """Labels in the values of `written`, on the grid of `like`."""
+        mean = None
+        if probabilities or len(self.models) > 1:
+            mean = self._mean_probabilities(logits)
+            labels = labels_from(mean, self.models[0].labels, threshold=0.5)
+        else:
+            labels = self.models[0].restore_labels(logits[0])
+        convention = labelling.convention
+        labels = convention.translate(labels, convention.scheme, written, "The prediction")
+        if labelling.rules:
+            labels = labelling.rules.apply(labels, written, like.spacing)
+        sizes = _sizes(labels, like, written, convention.reported_regions(written))
+        return Prediction(labels, mean if probabilities else None, sizes)
+
+    def _mean_probabilities(self, logits: list[Logits]) -> np.ndarray:
+        total = self.models[0].restore_probabilities(logits[0])
+        for model, own in zip(self.models[1:], logits[1:], strict=True):
+            total += model.restore_probabilities(own)
+        total /= len(self.models)
+        return total
+
+
+def _sizes(labels: np.ndarray, like: Image, scheme: Scheme, regions: Iterable[str]) -> Sizes:
+    is_volume = like.size_unit == "mm³"
+    voxel = like.voxel_size / 1000 if is_volume else like.voxel_size
+    counts = count_labels(labels)
+    by_region = {
+        name: sum(counts.get(value, 0) for value in scheme.regions[name]) * voxel for name in regions
+    }
+    return Sizes(by_region, ML if is_volume else like.size_unit)
+
+
+def _reorients(model: Model) -> bool:
+    return model.plans.plans["image_reader_writer"].endswith("WithReorient")
 
 
 def _outputs(model: Model) -> list[list[int]]:

@@ -1,48 +1,69 @@
-"""`--fast`: look at every tile once, then spend mirrors and folds only where there may be tumour."""
+"""`--fast`: look at every tile once, then spend mirrors and folds only where there may be foreground."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from nnunet_axial.inference.tiling import Tiling, View
+from nnunet_axial.inference.tiling import TileLogits, Tiling, View
 
 SUSPECT_PROBABILITY = 0.1
 VIEWS_A_TILE = 2  # the budget, on average
 VIEWS_A_FURTHER_FOLD = 0.5
+SLAB_DEPTH = 8
 
 
-def predict_fast(tiling: Tiling, tumour_probabilities: Callable[[Tensor], Tensor]) -> Tensor:
+def predict_fast(tiling: Tiling, probabilities_of: Callable[[Tensor], Tensor]) -> Tensor:
     """Approaches `tiling.predict()`: the tiles and their weights are the same, but each gets fewer views."""
     orders = [_views_in_turn(tiling, number) for number in range(len(tiling.tiles))]
-    first_looks = list(tiling.look([views[:1] for views in orders]))
-    counts = _view_counts(tiling, tumour_probabilities(tiling.blend(first_looks, [1] * len(orders))))
-    more = [views[1:count] for views, count in zip(orders, counts, strict=True)]
-    return tiling.blend(chain(first_looks, tiling.look(more)), counts)
+    kept: list[TileLogits] = []
+
+    def first_looks() -> Iterator[TileLogits]:
+        for look in tiling.look([views[:1] for views in orders]):
+            if not tiling.is_large(len(look.logits)):  # else they would fill the memory, and are run again
+                kept.append(look)
+            yield look
+
+    counts = _view_counts(tiling, _doubt(tiling.blend(first_looks(), [1] * len(orders)), probabilities_of))
+    seen = 1 if kept else 0
+    more = [views[seen:count] for views, count in zip(orders, counts, strict=True)]
+    return tiling.blend(chain(kept, tiling.look(more)), counts)
 
 
-def _view_counts(tiling: Tiling, probabilities: Tensor) -> list[int]:
+def _doubt(logits: Tensor, probabilities_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """For each voxel. A doubtful one costs a small region more Dice than a large one."""
+    slabs = logits.split(SLAB_DEPTH, dim=1)
+    sizes = 1 + sum((probabilities_of(slab) > 0.5).sum((1, 2, 3), keepdim=True) for slab in slabs)
+    doubts = []
+    for probabilities in map(probabilities_of, slabs):
+        variances = probabilities * (1 - probabilities) * (probabilities > SUSPECT_PROBABILITY)
+        doubts.append((variances / sizes).sum(0))
+    return torch.cat(doubts)
+
+
+def _view_counts(tiling: Tiling, doubt: Tensor) -> list[int]:
     """Share the budget so that the blend varies least where it is in doubt (Neyman's allocation)."""
-    variances = probabilities * (1 - probabilities) * (probabilities > SUSPECT_PROBABILITY)
-    # A doubtful voxel costs a small region more Dice than a large one.
-    sizes = (probabilities > 0.5).sum((1, 2, 3), keepdim=True) + 1
-    doubt = torch.zeros_like(tiling.total_weight)
-    doubt[tiling.unpadded] = (variances / sizes).sum(0)
-    doubt /= tiling.total_weight.square()
-    needs = torch.stack([(doubt[tile] * tiling.weight.square()).sum().sqrt() for tile in tiling.tiles])
+    weighted = torch.zeros_like(tiling.total_weight)
+    weighted[tiling.unpadded] = doubt
+    weighted /= tiling.total_weight.square()
+    needs = torch.stack([(weighted[tile] * tiling.weight.square()).sum().sqrt() for tile in tiling.tiles])
     budget = len(needs) * (VIEWS_A_TILE + VIEWS_A_FURTHER_FOLD * (len(tiling.networks) - 1))
-    return (budget * needs / needs.sum()).nan_to_num().round().clamp(1, len(tiling.views)).int().tolist()
+    shares = (needs / needs.sum()).nan_to_num()
+    return (budget * shares).round().clamp(1, len(tiling.views)).int().tolist()
 
 
 def _views_in_turn(tiling: Tiling, number: int) -> list[View]:
     """Every view, changing network at each step, from a start that differs between tiles."""
     networks, mirrors = len(tiling.networks), len(tiling.mirrors)
     # A mirror's index has a bit for each axis. Each is followed by its opposite, which cancels its bias.
-    order = [(step // 2 ^ step % 2 * (mirrors - 1) ^ number) % mirrors for step in range(mirrors)]
+    every_axis = mirrors - 1
+    starts = [(pair ^ number) % mirrors for pair in range(mirrors)]
+    order = [mirror for start in starts for mirror in (start, start ^ every_axis)][:mirrors]
     lap = math.lcm(networks, mirrors)
-    return [
-        View((number + step + step // lap) % networks, tiling.mirrors[order[step % mirrors]])
-        for step in range(len(tiling.views))
-    ]
+    views = []
+    for step in range(len(tiling.views)):
+        network = (number + step + step // lap) % networks
+        views.append(View(network, tiling.mirrors[order[step % mirrors]]))
+    return views

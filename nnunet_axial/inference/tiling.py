@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import compress, groupby, product
-from typing import NamedTuple
+from operator import attrgetter
 
 import torch
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
@@ -15,13 +16,28 @@ Tile = tuple[slice, ...]
 
 CPU_BATCH_VOXELS = 2**18  # larger batches only fall out of the cache
 GPU_BYTES_PER_VOXEL = 2_000  # a generous guess; a batch that does not fit is halved
+MOST_FLOAT32_LOGITS = 2**27  # more are blended in float16, as nnU-Net blends all
 
 
-class View(NamedTuple):
+@dataclass(frozen=True, order=True)
+class View:
     """One way of looking at a tile: through this network, mirrored along these axes."""
 
     network: int
     mirror: tuple[int, ...]
+
+
+@dataclass(frozen=True, order=True)
+class Pass:
+    network: int
+    tile: int
+    mirror: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TileLogits:
+    tile: int
+    logits: Tensor  # the sum over some of its views
 
 
 class Tiling:
@@ -37,16 +53,8 @@ class Tiling:
     ) -> None:
         self.networks, self.device, self.is_2d = networks, device, len(patch_size) == 2
         patch = (1, *patch_size)[-3:]
-        missing = [max(0, p - length) for p, length in zip(patch, volume.shape[1:], strict=True)]
-        self.unpadded = tuple(
-            slice(m // 2, m // 2 + n) for m, n in zip(missing, volume.shape[1:], strict=True)
-        )
-        self.volume = F.pad(volume, [side for m in missing[::-1] for side in (m // 2, m - m // 2)])
-        starts = compute_steps_for_sliding_window(self.volume.shape[-len(patch_size) :], patch_size, 0.5)
-        starts = [range(self.volume.shape[1]), *starts][-3:]
-        self.tiles: list[Tile] = list(
-            product(*([slice(s, s + p) for s in axis] for axis, p in zip(starts, patch, strict=True)))
-        )
+        self.volume, self.unpadded = _padded(volume, patch)
+        self.tiles = _tiles(self.volume.shape[1:], patch_size)
         axes = [axis - len(patch_size) for axis in mirror_axes]
         self.mirrors = [tuple(compress(axes, flips)) for flips in product((0, 1), repeat=len(axes))]
         self.views = [View(*view) for view in product(range(len(networks)), self.mirrors)]
@@ -56,57 +64,98 @@ class Tiling:
             self.total_weight[tile] += self.weight
         self.batch_size = max(1, _batch_voxels(device) // math.prod(patch))
 
-    def look(self, views: Sequence[Sequence[View]]) -> Iterator[tuple[int, Tensor]]:
-        """Run each tile's views. Yields a tile's number with the sum of the logits of some of its views."""
-        passes = sorted(
-            (view.network, number, view.mirror) for number, own in enumerate(views) for view in own
-        )
-        for network, of_network in groupby(passes, key=lambda each: each[0]):
-            waiting = [(number, mirror) for _, number, mirror in of_network]
-            while waiting:
-                for number, logits in self._predict_batch(self.networks[network], waiting).items():
-                    yield number, logits.cpu()
-
-    def blend(self, sums: Iterable[tuple[int, Tensor]], view_counts: Sequence[int]) -> Tensor:
-        """Logits (outputs, depth, height, width), from what `look` yields."""
-        blended = torch.empty(0)
-        for number, logits in sums:
-            if not blended.numel():
-                blended = torch.zeros(len(logits), *self.total_weight.shape)
-            blended[:, *self.tiles[number]].addcmul_(logits, self.weight, value=1 / view_counts[number])
-        return blended.div_(self.total_weight)[:, *self.unpadded]
-
-    def _predict_batch(
-        self, network: Network, waiting: list[tuple[int, tuple[int, ...]]]
-    ) -> dict[int, Tensor]:
-        """Take a batch of (tile number, mirror) off the list, and return the sum of each tile's logits."""
-        batch = waiting[: self.batch_size]
-        try:
-            tiles = {number: self.volume[:, *self.tiles[number]].to(self.device) for number, _ in batch}
-            inputs = torch.stack([tiles[number].flip(mirror) for number, mirror in batch])
-            outputs = network(inputs[:, :, 0])[:, :, None] if self.is_2d else network(inputs)
-        except torch.OutOfMemoryError:
-            if len(batch) == 1:
-                raise
-            self.batch_size = len(batch) // 2
-            return {}
-        del waiting[: len(batch)]
-        sums: dict[int, Tensor] = {}
-        for (number, mirror), output in zip(batch, outputs.float().contiguous(), strict=True):
-            sums[number] = output.flip(mirror) + sums.get(number, 0)
-        return sums
+    def is_large(self, outputs: int) -> bool:
+        return outputs * self.total_weight.numel() > MOST_FLOAT32_LOGITS
 
     def predict(self) -> Tensor:
         """From every view of every tile."""
         return self.blend(self.look([self.views] * len(self.tiles)), [len(self.views)] * len(self.tiles))
 
+    def look(self, views: Sequence[Sequence[View]]) -> Iterator[TileLogits]:
+        """Run the views that are listed for each tile."""
+        passes = sorted(
+            Pass(view.network, tile, view.mirror) for tile, own in enumerate(views) for view in own
+        )
+        for network, of_network in groupby(passes, key=attrgetter("network")):
+            outputs = self._run(self.networks[network], list(of_network))
+            for tile, of_tile in groupby(outputs, key=attrgetter("tile")):
+                yield TileLogits(tile, _sum(each.logits for each in of_tile).cpu())
+
+    def blend(self, sums: Iterable[TileLogits], view_counts: Sequence[int]) -> Tensor:
+        """Logits (outputs, depth, height, width), from what `look` yields."""
+        blended = torch.empty(0)
+        for each in sums:
+            if not blended.numel():
+                dtype = torch.float16 if self.is_large(len(each.logits)) else torch.float32
+                blended = torch.zeros(len(each.logits), *self.total_weight.shape, dtype=dtype)
+            tile = self.tiles[each.tile]
+            # Shares that add up to 1, because a tile's own weights would underflow float16 in its corners.
+            share = self.weight / self.total_weight[tile] / view_counts[each.tile]
+            for output, logits in zip(blended[:, *tile], each.logits, strict=True):
+                output.addcmul_(logits, share)
+        return blended[:, *self.unpadded]
+
+    def _run(self, network: Network, passes: list[Pass]) -> Iterator[TileLogits]:
+        done = 0
+        while done < len(passes):
+            batch = passes[done : done + self.batch_size]
+            try:
+                outputs = self._run_batch(network, batch)
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                self.batch_size = len(batch) // 2
+                continue
+            done += len(batch)
+            while outputs:  # so that none is still held during the next batch
+                yield outputs.pop(0)
+
+    def _run_batch(self, network: Network, batch: list[Pass]) -> list[TileLogits]:
+        tiles = {each.tile: self.volume[:, *self.tiles[each.tile]] for each in batch}
+        tiles = {number: tile.to(self.device) for number, tile in tiles.items()}
+        inputs = torch.stack([tiles[each.tile].flip(each.mirror) for each in batch])
+        outputs = network(inputs[:, :, 0])[:, :, None] if self.is_2d else network(inputs)
+        return [
+            TileLogits(each.tile, output.flip(each.mirror))
+            for each, output in zip(batch, outputs, strict=True)
+        ]
+
+
+def _sum(terms: Iterator[Tensor]) -> Tensor:
+    total = next(terms).float()
+    for term in terms:
+        total += term
+    return total
+
+
+def _padded(volume: Tensor, patch: Sequence[int]) -> tuple[Tensor, Tile]:
+    """At least as large as a patch, and where in that the volume lies."""
+    padding: list[int] = []
+    inside = []
+    for length, least in zip(volume.shape[1:], patch, strict=True):
+        missing = max(0, least - length)
+        before = missing // 2
+        padding = [before, missing - before, *padding]  # PyTorch takes the last axis first
+        inside.append(slice(before, before + length))
+    return (F.pad(volume, padding) if any(padding) else volume), tuple(inside)
+
+
+def _tiles(shape: Sequence[int], patch_size: Sequence[int]) -> list[Tile]:
+    starts = compute_steps_for_sliding_window(shape[-len(patch_size) :], patch_size, 0.5)
+    spans = [
+        [slice(start, start + length) for start in axis]
+        for axis, length in zip(starts, patch_size, strict=True)
+    ]
+    if len(patch_size) == 2:
+        spans.insert(0, [slice(depth, depth + 1) for depth in range(shape[0])])
+    return list(product(*spans))
+
 
 def _gaussian(patch: Iterable[int]) -> Tensor:
     weight = torch.ones(())
     for length in patch:
-        weight = weight[..., None] * torch.exp(
-            -0.5 * ((torch.arange(length) - length // 2) / (length / 8)) ** 2
-        )
+        deviations = (torch.arange(length) - length // 2) / (length / 8)
+        weight = weight[..., None] * torch.exp(-0.5 * deviations**2)
     return weight
 
 

@@ -33,7 +33,9 @@ def mixed_precision(device: torch.device, precision: Precision) -> torch.autocas
 
 
 def channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last_3d if x.ndim == 5 else torch.channels_last)
+    layout = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
+    # With one channel both layouts are contiguous, and only `to` sets the strides that convolutions go by.
+    return x.to(memory_format=layout) if x.shape[1] == 1 else x.contiguous(memory_format=layout)
 
 
 def use_channels_last(network: Network) -> Network:

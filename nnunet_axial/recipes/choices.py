@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nnunet_axial.errors import InputError
 from nnunet_axial.recipes.settings import RECIPES, Recipe, make_recipe, unknown_name
@@ -11,10 +11,27 @@ from nnunet_axial.recipes.variants import variant_named
 
 @dataclass(frozen=True)
 class Choice:
-    name: str  # of its configuration in the plans, and the end of its results folder's name
-    base: str  # the configuration that it inherits from
+    variant: str
+    stated_base: str | None  # the configuration to inherit from, if the user named one
+    tag: str | None
     recipe: Recipe
+    stated: Mapping[str, object]  # the settings that the user gave, of those that this variant has
     ignored: tuple[str, ...]  # settings that were meant for the study's other variants
+
+    @property
+    def name(self) -> str:
+        """Of its configuration in the plans, and the end of its results folder's name."""
+        is_usual_base = self.stated_base == self.recipe.configuration
+        parts = (self.variant, None if is_usual_base else self.stated_base, self.tag)
+        return "-".join(filter(None, parts))
+
+    def base_among(self, configurations: Iterable[str]) -> str:
+        """A dataset of 2D images has no 3d_fullres."""
+        usual = self.recipe.configuration
+        return self.stated_base or (usual if usual in configurations else "2d")
+
+    def on_top_of(self, stored: Recipe) -> "Choice":
+        return replace(self, recipe=make_recipe(type(stored), stored.model_dump() | dict(self.stated)))
 
 
 def parse_pairs(pairs: Iterable[str], option: str) -> dict[str, str]:
@@ -44,13 +61,13 @@ def choose(
     choices = []
     for name, recipe in recipes.items():
         own = {key: value for key, value in settings.items() if key in type(recipe).model_fields}
-        parts = (name, base if base != recipe.configuration else None, tag)
-        choices.append(
-            Choice(
-                "-".join(filter(None, parts)),
-                base or recipe.configuration,
-                make_recipe(type(recipe), recipe.model_dump() | own),
-                tuple(key for key in settings if key not in own),
-            )
-        )
+        ignored = tuple(key for key in settings if key not in own)
+        choices.append(Choice(name, base, tag, recipe, own, ignored).on_top_of(recipe))
     return choices
+
+
+def as_typed(value: object) -> str:
+    """As it is written after `--set`."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return value if isinstance(value, str) else str(value).lower()

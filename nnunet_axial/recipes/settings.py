@@ -97,7 +97,7 @@ class AabtsRecipe(TunedRecipe):
     attention_form: Literal["paper", "residual"] = "paper"
     """residual: each axis reads a normalised input, and adds to it."""
     output_bias: Annotated[float, Field(ge=-20, le=20)] = 0
-    """Where the tumour's logits start."""
+    """Where the foreground's logits start."""
     deep_supervision: bool = True
     """Train up to three auxiliary heads."""
     activation_checkpointing: bool = False

@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from nnunet_axial.data.nifti import Spacing
+from nnunet_axial.data.images import Spacing
 from nnunet_axial.scoring.morphology import components, dilate
 from nnunet_axial.scoring.surfaces import (
     Surface,

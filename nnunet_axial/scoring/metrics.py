@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from nnunet_axial.scoring.statistics import Difference
 
+ABSENT = "\N{EN DASH}"
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -15,18 +17,22 @@ class Metric:
     higher_is_better: bool
     decimals: int
 
+    def heading(self, unit: str | None) -> str:
+        return f"{self.title} ({unit})" if self.kind == "distance" and unit else self.title
+
     @property
-    def heading(self) -> str:
-        return f"{self.title} (mm)" if self.kind == "distance" else self.title
+    def perfect(self) -> float:
+        """For a region that is rightly absent."""
+        return float(self.kind == "share")
 
     def format(self, value: float, sign: str = "") -> str:
-        return f"{value:{sign}z.{self.decimals}f}"
+        return ABSENT if isnan(value) else f"{value:{sign}z.{self.decimals}f}"
 
     def format_interval(self, change: "Difference") -> str:
         """Empty where there are too few patients for one."""
-        return (
-            "" if isnan(change.low) else f"{self.format(change.low, '+')} to {self.format(change.high, '+')}"
-        )
+        if isnan(change.low):
+            return ""
+        return f"{self.format(change.low, '+')} to {self.format(change.high, '+')}"
 
     def format_change(self, change: "Difference") -> str:
         interval = self.format_interval(change)
@@ -43,6 +49,7 @@ METRICS = {
     "lesion_fp": Metric("False lesions", "count", False, 2),
     "dice": Metric("Dice", "share", True, 4),
     "hd95": Metric("HD95", "distance", False, 2),
+    "surface_dice": Metric("Surface Dice", "share", True, 4),
     "sensitivity": Metric("Sensitivity", "share", True, 4),
     "specificity": Metric("Specificity", "share", True, 5),
     "precision": Metric("Precision", "share", True, 4),

@@ -1,23 +1,25 @@
 """The scores of one predicted label map against its reference."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from nnunet_axial.data.nifti import Spacing
+from nnunet_axial.data.images import Spacing
+from nnunet_axial.data.schemes import Regions
+from nnunet_axial.scoring import surfaces
 from nnunet_axial.scoring.lesions import Lesions, Matching, merge_through_tissues
 from nnunet_axial.scoring.metrics import METRICS
-from nnunet_axial.scoring.morphology import bounding_box, mask_of
-from nnunet_axial.scoring.scorings import LesionRules, Regions
-from nnunet_axial.scoring.surfaces import pooled_hd95_and_maximum_mm, voxel_surface
+from nnunet_axial.scoring.morphology import LabelBoxes, bounding_box, mask_of
+from nnunet_axial.scoring.scorings import LesionRules, RegionRules
 
 Masks = dict[str, np.ndarray]
 Scores = dict[tuple[str, str], float]
 """Values by (region, metric)."""
 
 CROP_MARGIN = 6  # beyond the widest dilation, so cropping changes no score
+OFFICIAL = RegionRules()
 
 
 @dataclass(frozen=True)
@@ -26,19 +28,38 @@ class Pair:
 
     prediction: np.ndarray
     reference: np.ndarray
-    spacing_mm: Spacing
+    spacing: Spacing
     image_shape: tuple[int, ...]
+    ignored_voxels: int = 0
 
     @classmethod
-    def cropped(cls, prediction: np.ndarray, reference: np.ndarray, spacing_mm: Spacing) -> "Pair":
+    def cropped(
+        cls, prediction: np.ndarray, reference: np.ndarray, spacing: Spacing, ignore: int | None = None
+    ) -> "Pair":
+        """Where the reference has the label `ignore`, both maps are cleared."""
+        ignored_voxels = 0
+        if ignore is not None:
+            is_annotated = reference != ignore
+            prediction, reference = prediction * is_annotated, reference * is_annotated
+            ignored_voxels = is_annotated.size - int(np.count_nonzero(is_annotated))
         box = bounding_box(prediction, reference, margin=CROP_MARGIN)
         crops = np.ascontiguousarray(prediction[box]), np.ascontiguousarray(reference[box])
-        return cls(*crops, spacing_mm, reference.shape)
+        return cls(*crops, spacing, reference.shape, ignored_voxels)
 
     @property
-    def diagonal(self) -> float:
-        """In voxels whatever the spacing, as the official programs have it."""
-        return math.hypot(*self.image_shape)
+    def counted_voxels(self) -> int:
+        return math.prod(self.image_shape) - self.ignored_voxels
+
+    @property
+    def flat_axes(self) -> tuple[int, ...]:
+        """The depth of a 2D image. Along it every pixel would count as surface."""
+        return tuple(axis for axis, length in enumerate(self.image_shape) if length == 1)[-1:]
+
+    def miss_distance(self, rules: RegionRules = OFFICIAL) -> float:
+        """The image's diagonal."""
+        if rules.misses_in_voxels:
+            return math.hypot(*self.image_shape)
+        return math.hypot(*np.delete(np.multiply(self.image_shape, self.spacing), self.flat_axes))
 
 
 def region_masks(labels: np.ndarray, regions: Regions) -> Masks:
@@ -62,12 +83,39 @@ def overlap_scores(prediction: np.ndarray, reference: np.ndarray, image_voxels: 
     }
 
 
-def distance_scores(prediction: np.ndarray, reference: np.ndarray, pair: Pair) -> dict[str, float]:
+def surface_scores(
+    prediction: np.ndarray, reference: np.ndarray, pair: Pair, rules: RegionRules
+) -> dict[str, float]:
     if not (prediction.any() and reference.any()):
-        return dict.fromkeys(("hd95", "hausdorff"), pair.diagonal * bool(prediction.any() or reference.any()))
-    surfaces = voxel_surface(prediction, pair.spacing_mm), voxel_surface(reference, pair.spacing_mm)
-    hd95, maximum = pooled_hd95_and_maximum_mm(*surfaces)
-    return {"hd95": hd95, "hausdorff": maximum}
+        is_miss = bool(prediction.any() or reference.any())
+        scores = dict.fromkeys(("hd95", "hausdorff"), pair.miss_distance(rules) * is_miss)
+        return scores if rules.tolerance is None else scores | {"surface_dice": float(not is_miss)}
+    masks = prediction.squeeze(pair.flat_axes), reference.squeeze(pair.flat_axes)
+    spacing = np.delete(pair.spacing, pair.flat_axes).tolist()
+    first, second = (surfaces.voxel_surface(mask, spacing) for mask in masks)
+    hd95, maximum = surfaces.pooled_hd95_and_maximum_mm(first, second)
+    scores = {"hd95": hd95, "hausdorff": maximum}
+    if rules.tolerance is not None:
+        first, second = (surfaces.corner_surface(mask, spacing) for mask in masks)
+        scores["surface_dice"] = surfaces.weighted_surface_dice(first, second, rules.tolerance)
+    return scores
+
+
+def whole_region_scores(
+    prediction: np.ndarray, reference: np.ndarray, pair: Pair, rules: RegionRules
+) -> dict[str, float]:
+    scores = overlap_scores(prediction, reference, pair.counted_voxels)
+    scores |= surface_scores(prediction, reference, pair, rules)
+    is_absent = not (prediction.any() or reference.any())
+    return dict.fromkeys(scores, math.nan) if is_absent and rules.leaves_out_absent else scores
+
+
+def region_mask_pairs(pair: Pair, regions: Regions) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each region's predicted and true mask, in a box of its own, so that many regions cost little more."""
+    boxes = LabelBoxes(pair.prediction, pair.reference)
+    for region, values in regions.items():
+        box = boxes.around(values, margin=1)
+        yield region, mask_of(pair.prediction[box], values), mask_of(pair.reference[box], values)
 
 
 def reference_lesions(masks: Masks, rules: LesionRules) -> dict[str, Lesions]:
@@ -107,18 +155,20 @@ def lesion_scores(matching: Matching, rules: LesionRules, diagonal: float) -> di
     return scores
 
 
-def score_pair(pair: Pair, regions: Regions, rules: LesionRules | None = None) -> Scores:
-    """The whole-region metrics, and with `rules` the lesion-wise ones too."""
-    predicted, true = region_masks(pair.prediction, regions), region_masks(pair.reference, regions)
-    by_region: dict[str, dict[str, float]] = {region: {} for region in regions}
-    if rules:
-        matchings = match_lesions(predicted, reference_lesions(true, rules), rules, pair.spacing_mm)
-        by_region = {
-            region: lesion_scores(found, rules, pair.diagonal) for region, found in matchings.items()
-        }
-    for region, values in by_region.items():
-        values |= overlap_scores(predicted[region], true[region], math.prod(pair.image_shape))
-        values |= distance_scores(predicted[region], true[region], pair)
+def score_pair(
+    pair: Pair, regions: Regions, lesions: LesionRules | None = None, rules: RegionRules = OFFICIAL
+) -> Scores:
+    """The whole-region metrics, and with `lesions` the lesion-wise ones too."""
+    by_region = {}
+    if lesions:
+        predicted, true = region_masks(pair.prediction, regions), region_masks(pair.reference, regions)
+        matchings = match_lesions(predicted, reference_lesions(true, lesions), lesions, pair.spacing)
+        for region, matching in matchings.items():
+            by_region[region] = lesion_scores(matching, lesions, pair.miss_distance(rules))
+            by_region[region] |= whole_region_scores(predicted[region], true[region], pair, rules)
+    else:
+        for region, prediction, reference in region_mask_pairs(pair, regions):
+            by_region[region] = whole_region_scores(prediction, reference, pair, rules)
     return {
         (region, metric): values[metric]
         for region, values in by_region.items()
@@ -127,13 +177,17 @@ def score_pair(pair: Pair, regions: Regions, rules: LesionRules | None = None) -
     }
 
 
-def worst_scores(pair: Pair, regions: Regions, rules: LesionRules | None) -> Scores:
+def worst_scores(
+    pair: Pair, regions: Regions, lesions: LesionRules | None = None, rules: RegionRules = OFFICIAL
+) -> Scores:
     """For a missing prediction. An empty one would score perfectly wherever the reference is empty too."""
-    scores = score_pair(pair, regions, rules)
-    for region, metric in scores:
+    scores = score_pair(pair, regions, lesions, rules)
+    for (region, metric), value in scores.items():
+        if math.isnan(value):
+            continue
         if METRICS[metric].kind == "share":
             scores[region, metric] = 0.0
         elif METRICS[metric].kind == "distance":
-            penalty = rules.penalty if rules and metric == "lesion_hd95" else None
-            scores[region, metric] = penalty or pair.diagonal
+            penalty = lesions.penalty if lesions and metric == "lesion_hd95" else None
+            scores[region, metric] = penalty or pair.miss_distance(rules)
     return scores

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-Regions = Mapping[str, tuple[int, ...]]
+from nnunet_axial.data.schemes import Regions
+
+PLAIN = "plain"
 
 
 @dataclass(frozen=True)
@@ -18,3 +20,50 @@ class LesionRules:
     merges: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     nsd_tolerances_mm: tuple[float, ...] = ()
     unreported: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RegionRules:
+    """For the metrics of whole regions. The defaults are those of the official BraTS programs."""
+
+    leaves_out_absent: bool = False
+    """Whether a region that is in neither map has no score, in place of a perfect one."""
+    misses_in_voxels: bool = True
+    """Whether a miss costs the image's diagonal in voxels, whatever their size."""
+    tolerance: float | None = None
+    """Of the surface Dice, in the image's unit."""
+
+
+@dataclass(frozen=True)
+class CaseRules:
+    regions: Regions
+    """Each one that the rules need, in the case's values."""
+    lesions: LesionRules | None = None
+
+
+@dataclass(frozen=True)
+class Scoring:
+    name: str
+    regions: tuple[str, ...]
+    """Those that are reported."""
+    of_case: Mapping[str, CaseRules]
+    whole_regions: RegionRules
+    tasks: tuple[str, ...] = ()
+    edition: str | None = None
+    source: str = "the official rules"
+    caveat: str = ""
+    """Why these are not the official rules for the cases."""
+    measures_affine: bool = False
+    """Whether the spacing comes from the affine, and not from the header's voxel sizes."""
+
+    @property
+    def title(self) -> str:
+        parts = [self.name]
+        if self.tasks:
+            parts.append(f"task {', '.join(self.tasks)}")
+        if self.whole_regions.tolerance is not None:
+            parts.append(f"tolerance {self.whole_regions.tolerance:g}")
+        return ", ".join(parts)
+
+    def describe(self) -> str:
+        return f"{self.title} ({self.caveat or self.source})"

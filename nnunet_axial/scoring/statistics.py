@@ -1,7 +1,7 @@
 """Paired statistics in which the patient, not the scan, is the independent unit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -82,24 +82,38 @@ def paired_differences(
 ) -> list[Difference]:
     """Test each column of (cases, columns), with Holm's correction over all the columns.
 
-    Differences up to `resolution` are the rounding of the scores, and the test takes them as ties.
+    A NaN leaves that case out of that column, which must keep at least one. Differences up to `resolution`
+    are the rounding of the scores, and the test takes them as ties.
     """
+    with_same_cases: dict[bytes, list[int]] = {}
+    for column, is_missing in enumerate(np.isnan(differences).T):
+        with_same_cases.setdefault(is_missing.tobytes(), []).append(column)
+    found: dict[int, Difference] = {}
+    for columns in with_same_cases.values():
+        kept = ~np.isnan(differences[:, columns[0]])
+        tests = _uncorrected(differences[kept][:, columns], np.array(patients)[kept], resolution)
+        found |= zip(columns, tests, strict=True)
+    in_order = [found[column] for column in sorted(found)]
+    corrected = holm(np.array([test.p for test in in_order]))
+    return [replace(test, p_holm=float(p)) for test, p in zip(in_order, corrected, strict=True)]
+
+
+def _uncorrected(differences: np.ndarray, patients: np.ndarray, resolution: float) -> list[Difference]:
     _, patient_of_case, counts = np.unique(patients, return_inverse=True, return_counts=True)
-    membership = np.argsort(patient_of_case, kind="stable"), np.cumsum(counts) - counts
+    by_patient = np.argsort(patient_of_case, kind="stable")
+    first_cases = np.cumsum(counts) - counts
 
     def patient_sums(values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values[membership[0]], membership[1])
+        return np.add.reduceat(values[by_patient], first_cases)
 
     lows, highs = bootstrap_intervals(patient_sums(differences), counts)
-    patient_means = patient_sums(differences * (np.abs(differences) > resolution)) / counts[:, None]
-    tests = [signed_rank_test(column) for column in patient_means.T]
-    corrected = holm(np.array([p for p, _ in tests]))
-    return [
-        Difference(float(mean), float(low), float(high), p, float(p_holm), direction)
-        for mean, low, high, (p, direction), p_holm in zip(
-            differences.mean(axis=0), lows, highs, tests, corrected, strict=True
-        )
-    ]
+    beyond_rounding = differences * (np.abs(differences) > resolution)
+    patient_means = patient_sums(beyond_rounding) / counts[:, None]
+    tests = []
+    for column, mean in enumerate(differences.mean(axis=0)):
+        p, direction = signed_rank_test(patient_means[:, column])
+        tests.append(Difference(float(mean), float(lows[column]), float(highs[column]), p, p, direction))
+    return tests
 
 
 def fewest_patients(tests: int) -> int:

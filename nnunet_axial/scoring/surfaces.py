@@ -1,10 +1,11 @@
-"""The two kinds of surface that BraTS measures, and the distances between surfaces.
+"""Two kinds of surface of a 2D or 3D mask, and the distances between surfaces.
 
 A surface is a sorted list of grid points. Nearest neighbours come from a k-d tree, so the cost follows the
 size of the surfaces and not of the image.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
@@ -12,7 +13,7 @@ from itertools import product
 import numpy as np
 from scipy.spatial import KDTree
 
-from nnunet_axial.data.nifti import Spacing
+Spacing = Sequence[float]
 
 BLOCK_CORNERS = tuple(product((0, 1), repeat=3))
 NSD_EPSILON = 1e-8
@@ -33,8 +34,11 @@ class Surface:
     @cached_property
     def indices(self) -> tuple[np.ndarray, ...]:
         """Along each axis."""
-        plane, rest = np.divmod(self.points, self.grid[1] * self.grid[2])
-        return plane, *np.divmod(rest, self.grid[2])
+        rest, later_axes = self.points, []
+        for length in self.grid[:0:-1]:
+            rest, along = np.divmod(rest, length)
+            later_axes.append(along)
+        return rest, *later_axes[::-1]
 
     def part(self, chosen: np.ndarray) -> "Surface":
         return Surface(
@@ -43,32 +47,46 @@ class Surface:
 
 
 def voxel_surface(mask: np.ndarray, spacing_mm: Spacing) -> Surface:
-    """The voxels with background among their six face neighbours, each of weight 1."""
-    inner = mask[1:-1, 1:-1, 1:-1] & mask[:-2, 1:-1, 1:-1]
-    inner &= mask[2:, 1:-1, 1:-1]
-    inner &= mask[1:-1, :-2, 1:-1]
-    inner &= mask[1:-1, 2:, 1:-1]
-    inner &= mask[1:-1, 1:-1, :-2]
-    inner &= mask[1:-1, 1:-1, 2:]
+    """The voxels with background among their face neighbours, each of weight 1."""
+    middle = (slice(1, -1),) * mask.ndim
+    inner = mask[middle].copy()
+    for axis, side in product(range(mask.ndim), (slice(None, -2), slice(2, None))):
+        inner &= mask[*middle[:axis], side, *middle[axis + 1 :]]
     shell = mask.copy()
-    shell[1:-1, 1:-1, 1:-1] ^= inner
+    shell[middle] ^= inner
     points = np.flatnonzero(shell)
     return Surface(mask.shape, spacing_mm, points, points, np.ones(len(points)))
 
 
 def corner_surface(mask: np.ndarray, spacing_mm: Spacing) -> Surface:
-    """The 2x2x2 blocks that are neither full nor empty, weighted by their marching-cubes area in mm²."""
-    # Bit n of a block's code is its voxel BLOCK_CORNERS[n].
-    codes = np.pad(mask, 1).view(np.uint8)
-    codes = codes[:-1] + codes[1:] * np.uint8(16)
-    codes = codes[:, :-1] + codes[:, 1:] * np.uint8(4)
-    codes = codes[:, :, :-1] + codes[:, :, 1:] * np.uint8(2)
-    points = np.flatnonzero((codes != 0) & (codes != 255))
+    """The 2x2x2 blocks that are neither full nor empty, weighted by their marching-cubes area.
+
+    In 2D they are 2x2 blocks, weighted by the length of their contour.
+    """
+    corners = np.array(list(product((0, 1), repeat=mask.ndim)))
+    codes = np.pad(mask, 1).view(np.uint8)  # in the end, bit n of a block's code is its voxel corners[n]
+    for axis in range(mask.ndim):
+        before = (slice(None),) * axis
+        bit_step = 2 ** (mask.ndim - 1 - axis)
+        codes = codes[*before, :-1] + codes[*before, 1:] * np.uint8(1 << bit_step)
+    full = 2 ** len(corners) - 1
+    points = np.flatnonzero((codes != 0) & (codes != full))
     point_codes = codes.ravel()[points]
     lowest_bit = np.bitwise_count((point_codes - 1) & ~point_codes)
-    voxels = np.array(np.unravel_index(points, codes.shape)) + np.array(BLOCK_CORNERS).T[:, lowest_bit] - 1
+    voxels = np.array(np.unravel_index(points, codes.shape)) + corners.T[:, lowest_bit] - 1
     flat_voxels = np.ravel_multi_index(tuple(voxels), mask.shape)
-    return Surface(codes.shape, spacing_mm, points, flat_voxels, block_areas_mm2(spacing_mm)[point_codes])
+    weights = block_areas_mm2(spacing_mm) if mask.ndim == 3 else _block_lengths(spacing_mm)
+    return Surface(codes.shape, spacing_mm, points, flat_voxels, weights[point_codes])
+
+
+def _block_lengths(spacing: Spacing) -> np.ndarray:
+    """For each code of a 2x2 block."""
+    across_corner = math.hypot(*spacing) / 2
+    lengths = np.full(16, across_corner)
+    lengths[[0b0011, 0b1100]] = spacing[1]
+    lengths[[0b0101, 0b1010]] = spacing[0]
+    lengths[[0b0110, 0b1001]] = 2 * across_corner
+    return lengths
 
 
 @cache
@@ -194,3 +212,14 @@ def surface_dice(first: Surface, second: Surface, tolerances_mm: tuple[float, ..
     reach = max(tolerances_mm)
     both = _distances_mm(first, second, reach_mm=reach), _distances_mm(second, first, reach_mm=reach)
     return [sum(float(np.mean(one <= limit)) for one in both) / (2 + NSD_EPSILON) for limit in tolerances_mm]
+
+
+def weighted_surface_dice(first: Surface, second: Surface, tolerance: float) -> float:
+    """The share of both surfaces' weight that lies within `tolerance` of the other (Nikolov et al.)."""
+
+    def weight_near(source: Surface, target: Surface) -> float:
+        distances = _distances_mm(source, target, reach_mm=tolerance)
+        return float(source.weights[distances <= tolerance + SLACK_MM].sum())
+
+    total = float(first.weights.sum() + second.weights.sum())
+    return (weight_near(first, second) + weight_near(second, first)) / total

@@ -94,12 +94,8 @@ class BatchMaker:
         labels: LabelManager,
         device: torch.device,
     ) -> None:
-        self.patch_size, self.masked_channels, self.labels, self.device = (
-            patch_size,
-            masked_channels,
-            labels,
-            device,
-        )
+        self.patch_size, self.masked_channels = patch_size, masked_channels
+        self.labels, self.device = labels, device
         stock_intensities, cascade = _stock_transforms(patch_size, in_plane_only, labels.foreground_labels)
         papers = [RandomTransform(t, AABTS_PROBABILITY) for t in (AddBrightness(), Gamma((0.7, 1.5), True))]
         self.intensities = ComposeTransforms(
@@ -107,9 +103,9 @@ class BatchMaker:
         )
         self.previous_stage = ComposeTransforms([] if augmentation == "none" else cascade)
         self.square = Gamma(2, keeps_statistics=False)
-        self.label_count = int(max(labels.all_labels)) + 1 + labels.has_ignore_label
+        label_count = int(max(labels.all_labels)) + 1 + labels.has_ignore_label
         outputs = labels.foreground_regions if labels.has_regions else labels.all_labels
-        members = np.array([np.isin(range(self.label_count), output) for output in outputs])
+        members = np.array([np.isin(range(label_count), output) for output in outputs])
         self.members = torch.tensor(members, dtype=torch.float32, device=device)
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
@@ -123,7 +119,7 @@ class BatchMaker:
         return Batch(torch.stack(images), target, annotated)
 
     def _patch(self, sample: Sample) -> tuple[Tensor, Tensor]:
-        image, labels = resample(sample, self.patch_size, self.label_count, self.device)
+        image, labels = resample(sample, self.patch_size, self.device)
         image = (self.square if sample.squares_intensities else self.intensities)(image=image)["image"]
         outside = labels[0] == OUTSIDE
         for channel, is_masked in zip(image, self.masked_channels, strict=True):

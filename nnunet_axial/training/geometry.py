@@ -38,6 +38,7 @@ class WarpDrawer:
     patch_size: Sequence[int]
     rotation_range: tuple[float, float]
     in_plane_only: bool  # nnU-Net's choice for 3D patches with thick slices
+    mirror_axes: Sequence[int] = (0, 1, 2)
 
     def __call__(self, random: np.random.Generator) -> Warp:
         if self.augmentation == "lgmsu":
@@ -59,14 +60,23 @@ class WarpDrawer:
             strength = random.uniform(0, 900 if axes == 3 else 200)
             field = elastic_field(random, self.patch_size, random.uniform(9, 13), strength)
             field[: axes - warped] = 0
-        return Warp(matrix * random.choice((-1, 1), axes), field)
+        return Warp(matrix * self._flips(random), field)
+
+    @property
+    def _may_mirror(self) -> np.ndarray:
+        return np.isin(range(len(self.patch_size)), self.mirror_axes)
+
+    def _flips(self, random: np.random.Generator) -> np.ndarray:
+        return np.where(self._may_mirror, random.choice((-1, 1), len(self.patch_size)), 1)
 
     def _one_of_three(self, random: np.random.Generator) -> Warp:
         matrix = np.eye(len(self.patch_size))
         match random.integers(3):
             case 0:
-                matrix[-2:] = random.permutation(matrix[-2:])
-                return Warp(matrix * random.choice((-1, 1), len(matrix)))
+                swapped = random.permutation(matrix[-2:])
+                if self._may_mirror[-2:].all():  # swapping two axes mirrors too
+                    matrix[-2:] = swapped
+                return Warp(matrix * self._flips(random))
             case 1:
                 return Warp(matrix, elastic_field(random, self.patch_size, sigma=3, alpha=15))
         return Warp(matrix, squares_intensities=True)

@@ -1,11 +1,11 @@
 """Running a study on this machine: each device takes one run at a time, through nnUNetv2_train."""
 
+import math
 import os
 import re
 import subprocess
-import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from queue import SimpleQueue
@@ -14,13 +14,15 @@ from threading import Lock
 import torch
 from rich.progress import Progress
 
+from nnunet_axial.data import logs
 from nnunet_axial.inference.devices import choose_device
 from nnunet_axial.terminal import console, progress_bars
+from nnunet_axial.training.preparation import PYTHON
 from nnunet_axial.training.runs import Run
 from nnunet_axial.training.stopping import exit_on_sigterm
 
-TRAIN = [sys.executable, "-u", "-c", "from nnunetv2.run.run_training import run_training_entry as run; run()"]
-LOG_LINE = re.compile(r"[\d-]+ [\d:.]+: (Epoch time:|Epoch|Pseudo dice|Mean Validation Dice:) +(.*)")
+TRAIN = [*PYTHON, "-u", "-c", "from nnunetv2.run.run_training import run_training_entry as run; run()"]
+OWN_LINE = re.compile(rf"{logs.STAMP}|#{{20}}")  # the trainer's log, or the frame around its citation
 
 
 def local_devices(name: str | None) -> list[torch.device]:
@@ -42,7 +44,10 @@ def _environment(device: torch.device) -> dict[str, str]:
 
 
 def run_locally(
-    runs: Sequence[Run], devices: Sequence[torch.device], probabilities: bool = False
+    runs: Sequence[Run],
+    devices: Sequence[torch.device],
+    probabilities: bool = False,
+    report: Callable[[str], None] = console.print,
 ) -> list[str]:
     """Returns a message for each run that failed. The others still finish."""
     idle: SimpleQueue[torch.device] = SimpleQueue()
@@ -57,19 +62,14 @@ def run_locally(
             with starting:
                 if is_stopping:
                     return None
-                process = subprocess.Popen(
-                    [*TRAIN, *run.arguments(device.type, probabilities)], env=_environment(device),
-                    stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace",
-                )  # fmt: skip
+                process = _start(run, device, probabilities)
                 started.append(process)
-            console.print(f"{run.title}: training on {device}")
+            report(f"{run.title}: training on {device}")
             with process:
-                last_lines = _follow(run, process, bars)
-            return (
-                f"{run.title} ended with status {process.returncode}:\n{last_lines}"
-                if process.returncode
-                else None
-            )
+                last_lines = _follow(run, process, bars, report)
+            if process.returncode:
+                return f"{run.title} ended with status {process.returncode}:\n{last_lines}"
+            return None
         finally:
             idle.put(device)
 
@@ -83,25 +83,36 @@ def run_locally(
                 process.terminate()
 
 
-def _follow(run: Run, process: subprocess.Popen, bars: Progress) -> str:
+def _start(run: Run, device: torch.device, probabilities: bool) -> subprocess.Popen:
+    return subprocess.Popen(
+        [*TRAIN, *run.arguments(device.type, probabilities)],
+        env=_environment(device),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+
+
+def _follow(run: Run, process: subprocess.Popen, bars: Progress, report: Callable[[str], None]) -> str:
     """Turn the trainer's log into progress. Returns what it printed after its last log line."""
     bar = bars.add_task(run.title, total=run.epochs)
     other_lines: deque[str] = deque(maxlen=25)
-    epoch, dice = 0, ""
+    epoch, dice = 0, math.nan
     for line in process.stdout or ():
         other_lines.append(line)
-        if re.match(r"[\d-]+ [\d:.]+: |#{20}", line):
+        if OWN_LINE.match(line):
             other_lines.clear()
-        match found.groups() if (found := LOG_LINE.match(line.strip())) else None:
-            case "Epoch", number:
+        match logs.parse_line(line):
+            case logs.Entry(logs.EPOCH, number):
                 epoch = int(number) + 1
-            case "Pseudo dice", values:
-                dice = values
-            case "Epoch time:", seconds:
-                left = timedelta(seconds=round(float(seconds.removesuffix(" s")) * (run.epochs - epoch)))
+            case logs.Entry(logs.PSEUDO_DICE, mean):
+                dice = mean
+            case logs.Entry(logs.SECONDS, seconds):
+                left = timedelta(seconds=round(seconds * (run.epochs - epoch)))
                 bars.update(bar, completed=epoch)
-                console.print(f"{run.title}: epoch {epoch}/{run.epochs}, pseudo Dice {dice}, {left} left")
-            case "Mean Validation Dice:", mean:
-                console.print(f"{run.title}: finished, mean validation Dice {float(mean):.3f}")
+                report(f"{run.title}: epoch {epoch}/{run.epochs}, pseudo Dice {dice:.3f}, {left} left")
+            case logs.Entry(logs.FINAL_DICE, mean):
+                report(f"{run.title}: finished, mean validation Dice {mean:.3f}")
     bars.remove_task(bar)
     return "".join(other_lines).strip()

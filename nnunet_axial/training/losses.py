@@ -1,11 +1,13 @@
 """Batch Dice plus a voxel-wise term, over every output of a network (AABTS-Net's equations 9-11)."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from nnunetv2.utilities.ddp_allgather import AllGatherGrad
 from torch import Tensor, distributed, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from nnunet_axial.errors import InputError
 from nnunet_axial.networks.resizing import upsample
@@ -13,13 +15,14 @@ from nnunet_axial.recipes.settings import LossName
 
 SMOOTHING = 1e-5
 FOCAL_GAMMA = 2
+MOST_KEPT_OUTPUTS = 8
 
 
 def check_loss(name: LossName, outputs: int, has_regions: bool, positive_weight: Sequence[float]) -> None:
     if name == "dice-ce" and has_regions:
-        raise InputError("The loss dice-ce needs exclusive labels. Convert with --target labels.")
+        raise InputError("The loss dice-ce needs exclusive labels. For BraTS, convert with --target labels.")
     if name == "focal" and not has_regions:
-        raise InputError("The loss focal needs regions. Convert with --target regions.")
+        raise InputError("The loss focal needs regions. For BraTS, convert with --target regions.")
     is_weighted = set(positive_weight) != {1}
     if is_weighted and not (name == "dice-bce" and has_regions and len(positive_weight) in (1, outputs)):
         raise InputError(f"positive_weight needs the loss dice-bce on regions, and 1 or {outputs} values.")
@@ -56,10 +59,10 @@ class SegmentationLoss(nn.Module):
         used = [
             (weight, logits) for weight, logits in zip(self.output_weights, outputs, strict=False) if weight
         ]
-        rows = [
-            self._sums(upsample(logits, size).flatten(2).contiguous(), target, annotated)
-            for _, logits in used
-        ]
+        # With many classes, what each head keeps for the backward pass would outweigh the network.
+        recomputes = target.shape[1] > MOST_KEPT_OUTPUTS
+        sums_of = partial(checkpoint, self._sums, use_reentrant=False) if recomputes else self._sums
+        rows = [sums_of(logits, size, target, annotated) for _, logits in used]
         sums = torch.cat([target.sum((0, 2))[None], voxels.expand(1, target.shape[1]), *rows])
         if distributed.is_available() and distributed.is_initialized():
             sums = AllGatherGrad.apply(sums).sum(0)
@@ -72,12 +75,12 @@ class SegmentationLoss(nn.Module):
         else:
             dice_loss, voxel_loss = 1 - dice[:, 1:].mean(1), (voxel_losses / voxels).sum(1)
         losses = voxel_loss if self.name == "focal" else dice_loss + voxel_loss
-        return torch.stack(
-            [weight * loss for (weight, _), loss in zip(used, losses, strict=True)]
-        ).sum()  # eq. 11
+        weighted = [weight * loss for (weight, _), loss in zip(used, losses, strict=True)]
+        return torch.stack(weighted).sum()  # eq. 11
 
-    def _sums(self, logits: Tensor, target: Tensor, annotated: Tensor | None) -> Tensor:
-        """Overlap, predicted volume and voxel-wise loss, each (outputs,), of (batch, outputs, voxels)."""
+    def _sums(self, logits: Tensor, size: Sequence[int], target: Tensor, annotated: Tensor | None) -> Tensor:
+        """Overlap, predicted volume and voxel-wise loss of each output. The target's voxels are flat."""
+        logits = upsample(logits, size).flatten(2).contiguous()
         probabilities = logits.sigmoid() if self.has_regions else logits.softmax(1)
         if self.name == "dice":
             losses = logits.new_zeros(*logits.shape[:2], 1)

@@ -1,5 +1,7 @@
 """The optimisers that a recipe can name."""
 
+import re
+
 import torch
 from torch import Tensor, nn
 
@@ -7,16 +9,25 @@ from nnunet_axial.networks.acceleration import compute_dtype
 from nnunet_axial.recipes.settings import TunedRecipe
 
 MUON_MOMENTUM, MUON_SQUARES_MOMENTUM = 0.9, 0.99
-NARROWEST_MATRIX = 5  # a layer with fewer inputs or outputs reads the scan or writes the logits
+NARROWEST_MATRIX = 5  # a layer with fewer inputs or outputs has too few directions to even out
+# Those that read the scan or write the logits. A residual encoder's first stage reads its stem instead.
+OUTER_LAYERS = re.compile(
+    r"encoder\.(stem\.convs\.0|stages\.0\.0\.convs\.0|blocks\.0\.0|scaled_inputs)\."
+    r"|decoder\.(seg_layers|heads|mergers)\."
+)
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
 
-def make_optimizer(recipe: TunedRecipe, network: nn.Module) -> torch.optim.Optimizer:
-    """A group's `rate_share` says how much of the schedule's learning rate it gets."""
+def weights_by_rate_share(recipe: TunedRecipe, network: nn.Module) -> dict[float, list[Tensor]]:
+    """The optimiser's groups, by how much of the schedule's learning rate each gets."""
     by_share: dict[float, list[Tensor]] = {}
     for name, weight in network.named_parameters():
         by_share.setdefault(recipe.attention_rate if ".attention." in name else 1, []).append(weight)
-    groups = [{"params": weights, "rate_share": share} for share, weights in by_share.items()]
+    return by_share
+
+
+def make_optimizer(recipe: TunedRecipe, network: nn.Module) -> torch.optim.Optimizer:
+    groups = [{"params": weights} for weights in weights_by_rate_share(recipe, network).values()]
     rate, decay = recipe.learning_rate, recipe.weight_decay
     if recipe.optimizer == "adam":
         return torch.optim.Adam(groups, rate, weight_decay=decay, fused=True)
@@ -24,14 +35,20 @@ def make_optimizer(recipe: TunedRecipe, network: nn.Module) -> torch.optim.Optim
         return torch.optim.SGD(groups, rate, momentum=0.99, weight_decay=decay, nesterov=True, foreach=True)
     if recipe.optimizer == "rmsprop":
         return torch.optim.RMSprop(groups, rate, weight_decay=decay, momentum=0.9)
-    hidden: set[Tensor] = {
+    dtype = compute_dtype(next(network.parameters()).device, recipe.precision)
+    return Muon(groups, rate, decay, _hidden_weights(network), dtype)
+
+
+def _hidden_weights(network: nn.Module) -> set[Tensor]:
+    return {
         weight
         for name, weight in network.named_parameters()
-        if name.endswith("weight") and weight.ndim > 1 and min(weight.shape[:2]) >= NARROWEST_MATRIX
+        if name.endswith("weight") and _is_wide_matrix(weight) and not OUTER_LAYERS.search(name)
     }
-    return Muon(
-        groups, rate, decay, hidden, compute_dtype(next(network.parameters()).device, recipe.precision)
-    )
+
+
+def _is_wide_matrix(weight: Tensor) -> bool:
+    return weight.ndim > 1 and min(weight.shape[:2]) >= NARROWEST_MATRIX
 
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
@@ -63,10 +80,12 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             for weight in (weight for weight in group["params"] if weight.grad is not None):
                 state = self.state[weight]
+                # A resumed weight goes on as it began, which only Adam's state shows.
+                is_hidden = "squares" not in state if state else weight in self.hidden
                 if not state:
                     state["momentum"] = torch.zeros_like(weight)
                 state["momentum"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
-                if weight in self.hidden:
+                if is_hidden:
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                     self._orthogonal_step(weight, state, group["lr"])
                 else:

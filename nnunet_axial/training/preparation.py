@@ -1,26 +1,28 @@
 """Having nnU-Net plan and preprocess a dataset, where it has not yet."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import joblib
 
+from nnunet_axial.data.descriptions import read_description
 from nnunet_axial.errors import InputError
-from nnunet_axial.folders import datasets_numbered, nnunet_folder
+from nnunet_axial.folders import dataset_number, datasets_numbered, nnunet_folder
 from nnunet_axial.recipes.plans import resolve
 from nnunet_axial.storage import read_json
 from nnunet_axial.terminal import console
 
 MOST_PROCESSES = 8
 LOG_LINES_SHOWN = 3
+# Without -P it would import from the working folder, where a user's script may have a library's name.
+PYTHON = (sys.executable, "-P")
 
 
 def ensure_planned(dataset: int | str, plans_name: str) -> Path:
     """The plans file. `dataset` is a number or a name."""
-    number = _number_of(dataset)
+    number = dataset_number(dataset)
     found = datasets_numbered("nnUNet_preprocessed", number) or datasets_numbered("nnUNet_raw", number)
     if len(found) != 1:
         names = " and ".join(path.name for path in found) or "none: run `nnunet-axial convert` first"
@@ -36,10 +38,15 @@ def ensure_planned(dataset: int | str, plans_name: str) -> Path:
 
 def case_ids_of(preprocessed: Path) -> list[str]:
     """From the raw dataset; on a machine that has only the preprocessed one, from its references."""
-    ending = read_json(preprocessed / "dataset.json")["file_ending"]
+    description = read_description(preprocessed / "dataset.json")
+    if listed := description.listed_cases():
+        return list(listed)
     raw = Path(os.environ.get("nnUNet_raw", preprocessed)) / preprocessed.name / "labelsTr"
     folder = raw if raw.is_dir() else preprocessed / "gt_segmentations"
-    return sorted(path.name.removesuffix(ending) for path in folder.glob(f"[!.]*{ending}"))
+    ending = description.file_ending
+    if case_ids := sorted(path.name.removesuffix(ending) for path in folder.glob(f"[!.]*{ending}")):
+        return case_ids
+    raise InputError(f"{folder} holds no {ending} label file to train on.")
 
 
 def ensure_preprocessed(plans_path: Path, configuration: str) -> None:
@@ -52,23 +59,9 @@ def ensure_preprocessed(plans_path: Path, configuration: str) -> None:
     if unfinished.exists() or not all(path.exists() for paths in needed for path in paths):
         console.print(f"Preprocessing {folder.name} for {configuration}")
         unfinished.touch()
-        _call_nnunet(
-            folder,
-            "preprocess_entry",
-            "-plans_name",
-            plans_path.stem,
-            "-c",
-            configuration,
-            "-np",
-            _processes(),
-        )
+        options = ["-plans_name", plans_path.stem, "-c", configuration, "-np", _processes()]
+        _call_nnunet(folder, "preprocess_entry", *options)
         unfinished.unlink()
-
-
-def _number_of(dataset: int | str) -> int:
-    if not (match := re.fullmatch(r"(?:Dataset)?(\d{1,3})(?:_.*)?", str(dataset))):
-        raise InputError(f"{dataset!r} is not a dataset's number, such as 137, or its name.")
-    return int(match[1])
 
 
 def _processes() -> str:
@@ -81,7 +74,7 @@ def _call_nnunet(folder: Path, entry: str, *arguments: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "preparation.log"
     program = f"from nnunetv2.experiment_planning.plan_and_preprocess_entrypoints import {entry}; {entry}()"
-    command = [sys.executable, "-c", program, "-d", str(_number_of(folder.name)), *arguments]
+    command = [*PYTHON, "-c", program, "-d", str(dataset_number(folder.name)), *arguments]
     # 0 loader processes is a valid wish for training, but the planner takes it for its number of threads.
     environment = {
         key: value for key, value in os.environ.items() if (key, value) != ("nnUNet_n_proc_DA", "0")

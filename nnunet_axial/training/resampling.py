@@ -8,27 +8,38 @@ from torch.nn import functional as F
 
 from nnunet_axial.training.samples import OUTSIDE, Sample
 
+LABELS_AT_ONCE = 8
 
-def resample(
-    sample: Sample, patch_size: Sequence[int], label_count: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """The patch's image and labels. Labels are below `label_count`."""
+
+def resample(sample: Sample, patch_size: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The patch's image and labels."""
     image, labels = (tensor.to(device, non_blocking=True) for tensor in (sample.image, sample.labels))
     if sample.centre is None:
-        order = (0, *(sample.matrix.abs().argmax(0) + 1).tolist())
-        flipped = [axis + 1 for axis, sign in enumerate(sample.matrix.sum(0).tolist()) if sign < 0]
-        return image.permute(order).flip(flipped).contiguous(), labels.permute(order).flip(
-            flipped
-        ).contiguous()
-
+        return _turned(image, sample.matrix), _turned(labels, sample.matrix)
     grid = _grid(sample, patch_size, device)
-    # As in nnU-Net, each label is interpolated on its own and the strongest wins.
-    values = torch.arange(label_count, device=device, dtype=labels.dtype).view(-1, *[1] * len(patch_size))
-    indicators = (labels[:, None] == values).flatten(0, 1)
-    image, shares = _interpolate(torch.cat([image, indicators]), grid).split([len(image), len(indicators)])
-    shares = shares.unflatten(0, (len(labels), label_count))
-    strongest, winners = shares.max(1)
-    return image, winners.to(labels.dtype).masked_fill_(strongest < 1 - shares.sum(1), OUTSIDE)
+    return _interpolate(image, grid), _interpolate_labels(labels, sample.values, grid)
+
+
+def _turned(box: Tensor, matrix: Tensor) -> Tensor:
+    """By a matrix of flips and quarter turns."""
+    order = (0, *(matrix.abs().argmax(0) + 1).tolist())
+    flipped = [axis + 1 for axis, sign in enumerate(matrix.sum(0).tolist()) if sign < 0]
+    return box.permute(order).flip(flipped).contiguous()
+
+
+def _interpolate_labels(labels: Tensor, values: Sequence[int], grid: Tensor) -> Tensor:
+    """As in nnU-Net, each label is interpolated on its own and the strongest wins."""
+    winners = labels.new_zeros(len(labels), *grid.shape[:-1])
+    strongest = torch.zeros_like(winners, dtype=grid.dtype)
+    outside = torch.ones_like(strongest)
+    for start in range(0, len(values), LABELS_AT_ONCE):
+        some = values[start : start + LABELS_AT_ONCE]
+        indicators = torch.cat([labels == value for value in some]).to(grid.dtype)
+        for value, share in zip(some, _interpolate(indicators, grid).split(len(labels)), strict=True):
+            winners.masked_fill_(share > strongest, value)
+            strongest.clamp_min_(share)
+            outside -= share
+    return winners.masked_fill_(strongest < outside, OUTSIDE)
 
 
 def _grid(sample: Sample, patch_size: Sequence[int], device: torch.device) -> Tensor:

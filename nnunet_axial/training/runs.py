@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nnunet_axial.data.run_folders import RunFolder, RunName
 from nnunet_axial.errors import InputError
 from nnunet_axial.locks import is_locked
 from nnunet_axial.recipes.plans import Configuration, differences, resolve
 from nnunet_axial.recipes.settings import Recipe
-from nnunet_axial.storage import read_json
 
 LOCK = "run.lock"
 CHECKPOINTS = ("checkpoint_final.pth", "checkpoint_latest.pth", "checkpoint_best.pth")
@@ -27,24 +27,52 @@ class Run:
     model_folder: Path
     fold: str
     epochs: int
+    next_stage: str | None = None  # the configuration of a cascade that is waiting for this one's predictions
 
     @property
     def folder(self) -> Path:
         return self.model_folder / f"fold_{self.fold}"
 
     @property
-    def title(self) -> str:
-        return f"{self.model_folder.name.split('__')[-1]}, fold {self.fold}"
+    def name(self) -> RunName:
+        name = RunName.of(self.model_folder)
+        assert name
+        return name
 
     @property
-    def is_finished(self) -> bool:
-        return (self.folder / CHECKPOINTS[0]).exists() and (self.folder / "validation/summary.json").exists()
+    def title(self) -> str:
+        return f"{self.name.configuration}, fold {self.fold}"
+
+    def is_finished(self, probabilities: bool = False) -> bool:
+        if not (self.folder / CHECKPOINTS[0]).exists():
+            return False
+        if self.fold == "all" and not probabilities:
+            return True
+        validation = self.folder / "validation"
+        if not (validation / "summary.json").exists() or (
+            probabilities and not any(validation.glob("*.npz"))
+        ):
+            return False
+        return not self.next_stage or self._has_served_next_stage(self.next_stage)
+
+    def _has_served_next_stage(self, stage: str) -> bool:
+        served = {path.stem for path in (self.model_folder / "predicted_next_stage" / stage).glob("*")}
+        return served >= RunFolder.open(self.model_folder).validation_files(self.fold).keys()
 
     def arguments(self, device: str, probabilities: bool) -> list[str]:
         """For nnUNetv2_train, to start this run or go on with it."""
-        trainer, plans, configuration = self.model_folder.name.split("__")
-        options = ["-tr", trainer, "-p", plans, "-device", device, "--c", *["--npz"] * probabilities]
-        return [self.model_folder.parent.name, configuration, self.fold, *options]
+        name = self.name
+        options = [
+            "-tr",
+            name.trainer,
+            "-p",
+            name.plans,
+            "-device",
+            device,
+            "--c",
+            *["--npz"] * probabilities,
+        ]
+        return [self.model_folder.parent.name, name.configuration, self.fold, *options]
 
 
 @dataclass(frozen=True)
@@ -69,8 +97,13 @@ class Definition:
 
     def check_folder(self, model_folder: Path, own_fold: Path | None = None) -> None:
         """Refuse to redefine a run that has results, or that another process is training."""
-        folds = list(model_folder.glob("fold_*"))
-        in_use = any(checkpoints_in(fold) or (fold != own_fold and is_locked(fold / LOCK)) for fold in folds)
-        if in_use and (model_folder / "plans.json").exists():
-            plans, dataset_json = (read_json(model_folder / name) for name in ("plans.json", "dataset.json"))
-            self.check_against(plans, dataset_json, model_folder)
+        if is_in_use(model_folder, own_fold):
+            run = RunFolder.open(model_folder)
+            self.check_against(run.plans, run.dataset_json, model_folder)
+
+
+def is_in_use(model_folder: Path, own_fold: Path | None = None) -> bool:
+    folds = list(model_folder.glob("fold_*"))
+    has_results = any(map(checkpoints_in, folds))
+    is_training = any(is_locked(fold / LOCK) for fold in folds if fold != own_fold and fold.is_dir())
+    return (has_results or is_training) and (model_folder / "plans.json").exists()

@@ -17,18 +17,17 @@ from torch import distributed, nn
 from nnunet_axial.errors import InputError
 from nnunet_axial.inference.architectures import build_network
 from nnunet_axial.inference.checkpoints import CHECKPOINT_KEY, read_checkpoint, training_cases_of
-from nnunet_axial.inference.devices import reuse_freed_memory
 from nnunet_axial.inference.models import Model
 from nnunet_axial.locks import exclusive
 from nnunet_axial.networks.acceleration import use_channels_last
 from nnunet_axial.recipes.plans import entries_for, read_recipe, resolve
-from nnunet_axial.recipes.settings import Recipe
+from nnunet_axial.recipes.settings import Recipe, TunedRecipe
 from nnunet_axial.storage import read_json, version_stamp, write_json
-from nnunet_axial.training.data_checks import check_description, check_labels, split_for
+from nnunet_axial.training.data_checks import check_consecutive, check_description, check_labels, split_for
 from nnunet_axial.training.resuming import newest_checkpoint, write_checkpoint
 from nnunet_axial.training.runs import LOCK, Definition, checkpoints_in
 from nnunet_axial.training.stopping import exit_on_sigterm, plain_errors
-from nnunet_axial.training.validation import Validation
+from nnunet_axial.training.validation import Validation, next_stages
 
 CUDA = torch.device("cuda")
 
@@ -64,6 +63,7 @@ class SafeTrainer(nnUNetTrainer):
         self._resumed_cases: list[str] | None = None
         self._training_cases: list[str] = []
         self._saved_at = time.monotonic()
+        self._has_trained = False
 
     @classmethod
     def build_network_architecture(
@@ -155,6 +155,8 @@ class SafeTrainer(nnUNetTrainer):
                 "again. To start afresh, delete that folder."
             )
         check_description(self.dataset_json, preprocessed / "dataset.json")
+        if not isinstance(self.recipe, TunedRecipe):
+            check_consecutive(self.label_manager, preprocessed / "dataset.json")
         training, validation = self.do_split()
         self._training_cases = sorted(training)
         if self._resumed_cases not in (None, self._training_cases):
@@ -229,6 +231,7 @@ class SafeTrainer(nnUNetTrainer):
     def on_train_end(self) -> None:
         super().on_train_end()
         self._resources.close()
+        self._has_trained = True
 
     def save_checkpoint(self, filename: str) -> None:
         """Records the current epoch as finished."""
@@ -282,18 +285,28 @@ class SafeTrainer(nnUNetTrainer):
         case_ids = sorted(self.do_split()[1])
         if self.fold != "all" and (seen := sorted(set(self._training_cases).intersection(case_ids))):
             raise InputError(f"{self.fold_folder} was trained on {seen[0]}, which its fold now validates on.")
-        if self.device.type == "cpu":
-            reuse_freed_memory()
+        preprocessed = Path(self.preprocessed_dataset_folder_base)
+        is_needed = save_probabilities or next_stages(
+            self.plans_manager, self.configuration_manager, preprocessed
+        )
+        if self.fold == "all" and self._has_trained and not is_needed:
+            self.print_to_log_file(
+                "Fold all has no unseen case, so it is not validated. --val does it anyway."
+            )
+            return
         self.set_deep_supervision_enabled(False)
         model = Model(
-            self.plans_manager, self.configuration_manager, self.dataset_json, self.label_manager,
-            [use_channels_last(self.bare_network).eval()], self.inference_allowed_mirroring_axes or (),
-            self.device,
-        )  # fmt: skip
+            self.plans_manager,
+            self.configuration_manager,
+            self.dataset_json,
+            self.label_manager,
+            networks=[use_channels_last(self.bare_network).eval()],
+            mirror_axes=self.inference_allowed_mirroring_axes or (),
+            device=self.device,
+        )
         cases = self.dataset_class(
             self.preprocessed_dataset_folder, case_ids, self.folder_with_segs_from_previous_stage
         )
-        preprocessed = Path(self.preprocessed_dataset_folder_base)
         validation = Validation(model, cases, preprocessed, self.fold_folder, save_probabilities)
         with exit_on_sigterm(), self._fold_lock():
             summary = validation.run(self.print_to_log_file)

@@ -13,6 +13,7 @@ from acvl_utils.cropping_and_padding.bounding_boxes import crop_and_pad_nd
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from nnunet_axial.data.labels import count_labels
 from nnunet_axial.training.geometry import Warp
 
 OUTSIDE = -1  # nnU-Net's label for what is not part of the scan
@@ -25,6 +26,7 @@ class Sample(NamedTuple):
     field: Tensor | None
     centre: Tensor | None  # within the box. None: the box is the patch, give or take flips and turns
     squares_intensities: bool
+    values: tuple[int, ...]  # the labels in the box, if it is to be interpolated
 
 
 @dataclass
@@ -95,13 +97,15 @@ class Batches(Dataset):
             return torch.from_numpy(crop_and_pad_nd(array, box, outside)).reshape(-1, *(upper - lower))
 
         rows = [read(labels, OUTSIDE)] + ([] if previous is None else [read(previous, 0).to(torch.int16)])
+        label_rows = torch.cat(rows)
         return Sample(
             read(image, 0).float(),
-            torch.cat(rows),
+            label_rows,
             torch.tensor(warp.matrix, dtype=torch.float32),
             None if warp.field is None else torch.from_numpy(warp.field),
             None if centre is None else torch.tensor(centre - lower, dtype=torch.float32),
             warp.squares_intensities,
+            () if centre is None else _values_in(label_rows),
         )
 
     def _slice(self, number: int) -> tuple[int, int]:
@@ -122,6 +126,12 @@ class Batches(Dataset):
             return None
         voxels = locations[classes[random.integers(len(classes))]]
         return voxels[random.integers(len(voxels))][1:]
+
+
+def _values_in(labels: Tensor) -> tuple[int, ...]:
+    """Found here, because a GPU would have to be waited for. The background is always among them."""
+    array = labels.numpy()
+    return (0, *count_labels(array[array > 0]))
 
 
 def load_batches(

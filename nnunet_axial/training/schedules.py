@@ -37,6 +37,7 @@ def _plateaus(dice_by_epoch: Sequence[float]) -> int:
 @dataclass
 class Schedule:
     optimizer: torch.optim.Optimizer
+    shares: Sequence[float]  # of the rate, for each of the optimiser's groups
     rate_at: Callable[[int, int], float]  # of an epoch, and a step within it
     epoch: int = 0
     step_in_epoch: int = 0
@@ -51,5 +52,6 @@ class Schedule:
         self.step_in_epoch += 1
 
     def _set_rate(self) -> None:
-        for group in self.optimizer.param_groups:  # those from a checkpoint may name no share
-            group["lr"] = self.rate_at(self.epoch, self.step_in_epoch) * group.get("rate_share", 1)
+        rate = self.rate_at(self.epoch, self.step_in_epoch)
+        for group, share in zip(self.optimizer.param_groups, self.shares, strict=True):
+            group["lr"] = rate * share

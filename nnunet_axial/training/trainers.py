@@ -19,9 +19,9 @@ class AxialAttentionTrainer(TunedTrainer):
         return [0.5**level for level in range(1 + AUXILIARY_HEADS)]  # eq. 11
 
     def _start_afresh(self, validation_cases: list[str]) -> None:
-        first_tumour = 0 if self.label_manager.has_regions else 1
+        first_foreground = 0 if self.label_manager.has_regions else 1
         for head in self.bare_network.decoder.seg_layers.values():
-            head.bias.data[first_tumour:] = self.recipe.output_bias
+            head.bias.data[first_foreground:] = self.recipe.output_bias
         if self.recipe.start_from:
             dataset = self.plans_manager.dataset_name
             baseline = read_baseline(self.recipe.start_from, self.fold, dataset, self.dataset_json)

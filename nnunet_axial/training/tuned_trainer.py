@@ -15,7 +15,7 @@ from nnunet_axial.networks.acceleration import compute_dtype
 from nnunet_axial.training.augmentation import Batch, BatchMaker
 from nnunet_axial.training.geometry import WarpDrawer
 from nnunet_axial.training.losses import SegmentationLoss
-from nnunet_axial.training.optimisers import make_optimizer
+from nnunet_axial.training.optimisers import make_optimizer, weights_by_rate_share
 from nnunet_axial.training.safe_trainer import SafeTrainer
 from nnunet_axial.training.samples import Batches, Sample, load_batches
 from nnunet_axial.training.schedules import Schedule, learning_rate
@@ -50,14 +50,18 @@ class TunedTrainer(SafeTrainer):
             return learning_rate(self.recipe, epoch * length + step, length, dice)
 
         optimizer = make_optimizer(self.recipe, self.network)
-        return optimizer, Schedule(optimizer, rate_at)
+        shares = list(weights_by_rate_share(self.recipe, self.network))
+        return optimizer, Schedule(optimizer, shares, rate_at)
 
     def _build_loss(self) -> nn.Module:
         labels, recipe = self.label_manager, self.recipe
         loss = SegmentationLoss(
-            recipe.loss, self.output_weights(), labels.num_segmentation_heads, labels.has_regions,
+            recipe.loss,
+            self.output_weights(),
+            labels.num_segmentation_heads,
+            labels.has_regions,
             recipe.positive_weight,
-        ).to(self.device)  # fmt: skip
+        ).to(self.device)
         if self._do_i_compile():
             loss.compile()
         return loss
@@ -65,7 +69,7 @@ class TunedTrainer(SafeTrainer):
     def get_dataloaders(self) -> tuple[Iterator[list[Sample]], Iterator[list[Sample]]]:
         labels, configuration = self.label_manager, self.configuration_manager
         patch_size, augmentation = configuration.patch_size, self.recipe.augmentation
-        rotation_range, in_plane_only, _, _ = (
+        rotation_range, in_plane_only, _, mirror_axes = (
             self.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
         )
         self.make_training_batch, self.make_validation_batch = (
@@ -81,7 +85,7 @@ class TunedTrainer(SafeTrainer):
             range(self.local_rank, configuration.batch_size, ranks),
             self.oversample_foreground_percent,
             (-1, *labels.all_labels) if labels.has_ignore_label else None,
-            WarpDrawer(augmentation, patch_size, rotation_range, in_plane_only),
+            WarpDrawer(augmentation, patch_size, rotation_range, in_plane_only, mirror_axes or ()),
             self.visits_every_slice,
         )
         # The same patches in every epoch and every run, so that their Dice can be compared.

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from batchgenerators.utilities.file_and_folder_operations import save_pickle
 from nnunetv2.evaluation.evaluate_predictions import compute_metrics, save_summary_json
-from nnunetv2.inference.export_prediction import export_prediction_from_logits, resample_and_save
+from nnunetv2.inference.export_prediction import resample_and_save
 from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from nnunetv2.utilities.json_export import recursive_fix_for_json_export
-from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to_one_hot
-from torch import Tensor, distributed
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from torch import distributed
 
-from nnunet_axial.inference.models import Model, Properties
+from nnunet_axial.inference.models import Logits, Model, Prepared
 from nnunet_axial.inference.pipelining import overlapped
 
 Scores = dict[str, Any]
@@ -39,9 +40,8 @@ class Validation:
         rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if is_ddp else (0, 1)
         self.summary_path.unlink(missing_ok=True)
         own = []
-        for case_id, outcome in overlapped(
-            self.cases.identifiers[rank::ranks], self.read, self.compute, self.write
-        ):
+        case_ids = self.cases.identifiers[rank::ranks]
+        for case_id, outcome in overlapped(case_ids, self.read, self.compute, self.write):
             own.append(outcome.result())
             log(f"Validated {case_id}")
         by_rank = [own] * ranks
@@ -49,47 +49,53 @@ class Validation:
             distributed.all_gather_object(by_rank, own)
         return self.summarise([scores for part in by_rank for scores in part]) if rank == 0 else None
 
-    def read(self, case_id: str) -> tuple[Tensor, Properties]:
+    def read(self, case_id: str) -> Prepared:
         data, _, previous, properties = self.cases.load_case(case_id)
         data = np.array(data[:])
         if previous is not None:
-            one_hot = convert_labelmap_to_one_hot(
-                previous[:], self.model.labels.foreground_labels, data.dtype
-            )
-            data = np.vstack([data, one_hot])
-        return torch.from_numpy(data), properties
+            data = self.model.with_earlier_labels(data, previous[:])
+        return Prepared(torch.from_numpy(data), properties)
 
-    def compute(self, loaded: tuple[Tensor, Properties]) -> tuple[Tensor, Properties]:
-        return self.model.predict_logits(loaded[0]), loaded[1]
+    def compute(self, loaded: Prepared) -> Logits:
+        return Logits(self.model.predict_logits(loaded.data), loaded.properties)
 
-    def write(self, case_id: str, computed: tuple[Tensor, Properties]) -> Scores:
-        model, (logits, properties) = self.model, computed
-        staging = self.fold_folder / f"{case_id}.tmp"  # nnU-Net writes in place
+    def write(self, case_id: str, logits: Logits) -> Scores:
+        model, name = self.model, case_id + self.model.dataset_json["file_ending"]
+        reader = model.plans.image_reader_writer_class()
+        staging = self.fold_folder / f"{case_id}.tmp"  # nnU-Net's writers write in place
         staging.mkdir(exist_ok=True)
-        export_prediction_from_logits(
-            logits, properties, model.configuration, model.plans, model.dataset_json, str(staging / case_id),
-            self.saves_probabilities, torch.get_num_threads(),
-        )  # fmt: skip
+        reader.write_seg(model.restore_labels(logits).T, str(staging / name), logits.properties)
+        if self.saves_probabilities:
+            probabilities = model.restore_probabilities(logits).transpose(0, 3, 2, 1)
+            np.savez_compressed(staging / f"{case_id}.npz", probabilities=probabilities)
+            save_pickle(logits.properties, str(staging / f"{case_id}.pkl"))
         _move_files(staging, self.summary_path.parent)
-        for stage in model.configuration.next_stage_names or ():
-            folder = self.preprocessed / model.plans.get_configuration(stage).data_identifier
-            if not folder.is_dir():  # nobody is training that stage
-                continue
-            kind = infer_dataset_class(str(folder))
-            resample_and_save(
-                logits, kind(str(folder), [case_id]).load_case(case_id)[0].shape[1:], str(staging / case_id),
-                model.plans, model.configuration, properties, model.dataset_json, torch.get_num_threads(),
-                kind,
-            )  # fmt: skip
+        for stage, folder in next_stages(model.plans, model.configuration, self.preprocessed).items():
+            self._write_for_next_stage(case_id, logits, folder, staging)
             _move_files(staging, self.fold_folder.parent / "predicted_next_stage" / stage)
         shutil.rmtree(staging)
-        name, labels = case_id + model.dataset_json["file_ending"], model.labels
+        labels = model.labels
         return compute_metrics(
             str(self.preprocessed / "gt_segmentations" / name),
             str(self.summary_path.with_name(name)),
-            model.plans.image_reader_writer_class(),
+            reader,
             labels.foreground_regions if labels.has_regions else labels.foreground_labels,
             labels.ignore_label,
+        )
+
+    def _write_for_next_stage(self, case_id: str, logits: Logits, data_folder: Path, staging: Path) -> None:
+        model, kind = self.model, infer_dataset_class(str(data_folder))
+        shape = kind(str(data_folder), [case_id]).load_case(case_id)[0].shape[1:]
+        resample_and_save(
+            logits.values,
+            shape,
+            str(staging / case_id),
+            model.plans,
+            model.configuration,
+            logits.properties,
+            model.dataset_json,
+            torch.get_num_threads(),
+            kind,
         )
 
     def summarise(self, per_case: list[Scores]) -> Scores:
@@ -109,6 +115,15 @@ class Validation:
         save_summary_json(summary, str(partial))
         partial.replace(self.summary_path)
         return summary
+
+
+def next_stages(
+    plans: PlansManager, configuration: ConfigurationManager, preprocessed: Path
+) -> dict[str, Path]:
+    """Each cascade that builds on this configuration, and its data. One without data is not in use."""
+    stages = configuration.next_stage_names or ()
+    folders = {stage: preprocessed / plans.get_configuration(stage).data_identifier for stage in stages}
+    return {stage: folder for stage, folder in folders.items() if folder.is_dir()}
 
 
 def _move_files(source: Path, destination: Path) -> None:

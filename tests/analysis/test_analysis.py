@@ -8,16 +8,15 @@ from matplotlib.image import imread
 from nnunet_axial.analysis.heatmaps import heat_maps
 from nnunet_axial.analysis.noise import add_noise
 from nnunet_axial.analysis.sizes import count_parameters
-from nnunet_axial.brats.cases import find_cases, read_case
 from nnunet_axial.evaluation.evaluate import evaluate_folders
 from nnunet_axial.inference.predictor import Predictor
 from tests.tiny import weights_in
 
 
-def test_noise_has_the_strength_asked_and_spares_the_background():
-    image = torch.zeros(2, 40, 40, 40)
+def test_noise_has_the_strength_asked_and_spares_the_background(trained):
+    image = torch.zeros(4, 40, 40, 40)
     image[:, :20] = 1
-    added = add_noise(image, 0.3, seed=0) - image
+    added = add_noise(image, Predictor(trained.stock).models[0], 0.3, seed=0) - image
     assert added[:, :20].std() == pytest.approx(0.3, rel=0.02) and not added[:, 20:].any()
 
 
@@ -36,8 +35,8 @@ def test_no_noise_gives_the_plain_dice_and_much_noise_less(cli, trained, tmp_pat
 @pytest.mark.parametrize(("model", "sizes"), [("aabts", [(8, 8, 8)]), ("lgmsu", [(6, 6), (3, 3), (2, 2)])])
 def test_heat_maps_cover_each_attention_module(cli, trained, tmp_path, model, sizes):
     source, predictor = trained.download / trained.case_ids[0], Predictor(getattr(trained, model))
-    with find_cases(source) as found:
-        image, maps = heat_maps(predictor, read_case(found.cases[0], predictor.scheme.modalities))
+    found = heat_maps(predictor, source)
+    image, maps = found.image, found.maps
     assert [each.size for each in maps] == sizes and image.any()
     assert all(each.after.shape == image.shape and not np.allclose(each.before, each.after) for each in maps)
     for _ in range(2):  # it may replace its own picture

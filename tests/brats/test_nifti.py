@@ -48,7 +48,7 @@ def test_files_read_as_in_nibabel_and_geometry_survives(
     volume, expected = read_volume(folder / f"scan{ending}"), nib.load(folder / f"scan{ending}")
     np.testing.assert_allclose(volume.voxels, expected.get_fdata(), rtol=1e-6)
     np.testing.assert_array_equal(volume.affine, expected.affine)
-    assert volume.spacing_mm == expected.header.get_zooms()
+    assert volume.spacing == expected.header.get_zooms()
 
     labels = random.integers(0, 5, shape)
     write_labels(folder / "labels.nii.gz", labels, volume)
@@ -109,7 +109,7 @@ def test_a_wrong_ending_and_a_fourth_axis_of_one_do_not_matter(tmp_path):
         np.testing.assert_array_equal(read_volume(tmp_path / name).voxels, voxels)
 
 
-@pytest.mark.parametrize("value", [0.5, -1, 257])
+@pytest.mark.parametrize("value", [0.5, -1, 65537])
 def test_labels_are_never_rounded_or_wrapped(tmp_path, value):
     (tmp_path / "seg.nii").write_bytes(plain_bytes(np.full((2, 2, 2), value, np.float32)))
     with pytest.raises(InputError, match=f"holds {value}"):

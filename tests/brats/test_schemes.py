@@ -8,7 +8,8 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager
 
 from nnunet_axial.brats.editions import EDITIONS
 from nnunet_axial.brats.label_order import label_order
-from nnunet_axial.brats.schemes import check_regions, describe_dataset, read_scheme, standard_scheme
+from nnunet_axial.brats.schemes import describe_dataset, read_tissues, standard_tissues, to_edition, values_in
+from nnunet_axial.data.schemes import check_regions
 from nnunet_axial.errors import InputError
 
 SOURCE = Path("dataset.json")
@@ -36,10 +37,10 @@ def test_labels_come_back_through_nnunet(name, target):
     edition, dataset_json = EDITIONS[name], described(name, target)
     labels = np.array([0, *edition.labels.values()], np.uint8)
     predicted = perfect_prediction(
-        standard_scheme(edition, target).from_edition(labels, edition), dataset_json
+        standard_tissues(edition, target).from_edition(labels, edition), dataset_json
     )
-    scheme = read_scheme(dataset_json, SOURCE)
-    back = scheme.to_edition(predicted, edition)
+    scheme = read_tissues(dataset_json, SOURCE)
+    back = to_edition(predicted, scheme.scheme, edition, SOURCE)
     assert (back.dtype, scheme.edition, scheme.modalities) == (np.uint8, edition, edition.modalities)
     if target == "whole-tumour" and name != "2024-men-rt":
         np.testing.assert_array_equal(back, np.isin(labels, edition.regions["WT"]) * edition.labels["ED"])
@@ -65,7 +66,9 @@ def test_our_2021_dataset_is_nnunets_own():
     ],
 )
 def test_a_model_writes_another_editions_labels(model, edition, expected):
-    written = read_scheme(described(model), SOURCE).to_edition(np.arange(len(expected)), EDITIONS[edition])
+    written = to_edition(
+        np.arange(len(expected)), read_tissues(described(model), SOURCE).scheme, EDITIONS[edition], SOURCE
+    )
     assert written.tolist() == expected
 
 
@@ -74,7 +77,7 @@ def test_a_model_writes_another_editions_labels(model, edition, expected):
 )
 def test_tissues_that_an_edition_cannot_hold_are_refused(model, edition):
     with pytest.raises(InputError, match="cannot be written"):
-        read_scheme(described(model), SOURCE).values_in(EDITIONS[edition])
+        values_in(read_tissues(described(model), SOURCE).scheme, EDITIONS[edition])
 
 
 @pytest.mark.parametrize(
@@ -89,9 +92,12 @@ def test_tissues_that_an_edition_cannot_hold_are_refused(model, edition):
 )
 def test_a_stock_dataset_is_read_from_its_names(labels, order, as_2021):
     channels = {"0": "FLAIR", "1": "T1w", "2": "t1gd", "3": "T2w"}
-    scheme = read_scheme({"channel_names": channels, "labels": labels, "regions_class_order": order}, SOURCE)
+    scheme = read_tissues({"channel_names": channels, "labels": labels, "regions_class_order": order}, SOURCE)
     assert (scheme.modalities, scheme.edition) == (("FLAIR", "T1", "T1ce", "T2"), None)
-    assert scheme.to_edition(np.arange(1, len(as_2021) + 1), EDITIONS["2021"]).tolist() == as_2021
+    assert (
+        to_edition(np.arange(1, len(as_2021) + 1), scheme.scheme, EDITIONS["2021"], SOURCE).tolist()
+        == as_2021
+    )
 
 
 @pytest.mark.parametrize(
@@ -108,13 +114,13 @@ def test_a_stock_dataset_is_read_from_its_names(labels, order, as_2021):
 )
 def test_unclear_meanings_are_refused(change, message):
     with pytest.raises(InputError, match=message):
-        read_scheme(STOCK | change, SOURCE)
+        read_tissues(STOCK | change, SOURCE)
 
 
 @pytest.mark.parametrize("name", ["2024", "2024-ped", "2024-men-rt"])
 def test_tissues_of_one_edition_only_give_a_stock_model_its_edition(name):
     stock = {key: value for key, value in described(name).items() if key != "nnunet_axial"}
-    assert read_scheme(stock, SOURCE).edition == EDITIONS[name]
+    assert read_tissues(stock, SOURCE).edition == EDITIONS[name]
 
 
 def is_accepted(dataset_json):
@@ -160,5 +166,6 @@ def test_the_place_decides_the_label_order(tmp_path, files, folder, stated, is_n
     (tmp_path / folder).mkdir(parents=True)
     for name in files:
         (tmp_path / name).write_text(json.dumps(STOCK))
-    written = label_order(tmp_path / folder, stated).to_edition(np.arange(4), EDITIONS["2023"], SOURCE)
+    scheme = label_order(tmp_path / folder, stated).scheme_for(EDITIONS["2023"])
+    written = to_edition(np.arange(4), scheme, EDITIONS["2023"], SOURCE)
     assert written.tolist() == ([0, 2, 1, 3] if is_nnunet else [0, 1, 2, 3])

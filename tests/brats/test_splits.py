@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnunet_axial.brats.editions import patient_of
-from nnunet_axial.brats.survey import fingerprint
 from nnunet_axial.data.splits import cross_validation, group_by_patient, hold_out
+from nnunet_axial.data.surveys import fingerprint
 
 time_points = st.lists(st.integers(1, 4), min_size=3, max_size=60)
 

@@ -52,9 +52,9 @@ def test_two_results_folders_give_a_whole_report(cli, raw, tmp_path, monkeypatch
 
     page = (tmp_path / "new" / "report.html").read_text(encoding="utf-8")
     assert page.index("wide is better") < page.index("<table>")
-    assert re.findall(r'(?:src|href)="([^;"]*)', page) == ["data:image/svg+xml"] * 2 + [
+    assert re.findall(r'(?:src|href)="(?!#)([^;"]*)', page) == ["data:image/svg+xml"] * 2 + [
         "data:image/png"
-    ] * 3 + ["data:image/svg+xml"]
+    ] * 5 + ["data:image/svg+xml"]
 
     with (tmp_path / "new" / "report.csv").open() as file:
         (row,) = (

@@ -17,12 +17,14 @@ from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
 from nnunet_axial.brats.editions import EDITIONS
 from nnunet_axial.brats.phantoms import write_phantoms
+from nnunet_axial.brats.rules import RULES
 from nnunet_axial.brats.schemes import describe_dataset
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.postprocessing import RULES, Rules, save_rules
+from nnunet_axial.evaluation.postprocessing import save_rules
 from nnunet_axial.export import container_entry
 from nnunet_axial.export.container_entry import run
 from nnunet_axial.inference.predictor import Predictor
+from nnunet_axial.scoring.rules import Rules
 
 SHAPE = (20, 22, 18)
 ARCHITECTURE = {
@@ -137,9 +139,9 @@ def test_each_case_is_given_its_own_time(cli, tmp_path, model, monkeypatch, caps
     cli("container", tmp_path / "box", "--model", model, "--fold", 0, "--no-mirroring")
     clock, costs, compute = [0], iter([10, 20, 60]), Predictor.compute
 
-    def slow_compute(self, prepared):
+    def slow_compute(self, *arguments):
         clock[0] += next(costs)
-        return compute(self, prepared)
+        return compute(self, *arguments)
 
     monkeypatch.setattr(Predictor, "compute", slow_compute)
     monkeypatch.setattr(container_entry, "time", SimpleNamespace(perf_counter=lambda: clock[0]))

@@ -9,6 +9,7 @@ from nnunet_axial.brats.editions import EDITIONS
 from nnunet_axial.brats.label_files import find_references
 from nnunet_axial.brats.phantoms import write_phantoms
 from nnunet_axial.data.nifti import read_labels, write_labels
+from nnunet_axial.data.sources import open_source
 from nnunet_axial.evaluation.tables import read_table
 from tests.evaluation.fake_runs import shifted, write_dataset, write_run
 
@@ -18,7 +19,8 @@ def perfect_predictions(root, edition="2021", count=2, rename=("", "")):
     for path in sorted((root / "download").rglob("*"), reverse=True):
         path.rename(path.with_name(path.name.replace(*rename)))
     (root / "predictions").mkdir(exist_ok=True)
-    with find_references(root / "download") as found:
+    with open_source(root / "download") as source:
+        found = find_references(source)
         return [
             shutil.copy(path, root / "predictions" / f"{case}.nii.gz") for case, path in found.paths.items()
         ]
@@ -143,7 +145,7 @@ def test_processes_give_the_scores_and_faults_of_threads(evaluate, tmp_path, mon
     first, _ = perfect_predictions(tmp_path, "2024")
     write_labels(first, np.roll(read_labels(first).voxels, 2, axis=1), read_labels(first))
     by_threads = evaluate().table
-    monkeypatch.setattr("nnunet_axial.evaluation.pairing.CASES_WORTH_PROCESSES", 1)
+    monkeypatch.setattr("nnunet_axial.data.parallel.CASES_WORTH_PROCESSES", 1)
     assert evaluate("--workers", 2).table == by_threads
     first.write_text("<html>")
     assert "BraTS-GLI-00000-100: " in evaluate("--workers", 2).output

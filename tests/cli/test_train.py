@@ -80,11 +80,11 @@ def test_each_gpu_takes_one_run_at_a_time_and_a_failure_spares_the_rest(tmp_path
 
 
 def test_a_submitted_job_trains_and_asks_to_be_requeued_as_it_is(dataset, tmp_path):
-    (run,) = prepare_study(900, choose(["aabts"], {"epochs": 1, "steps_per_epoch": 1}), [0])
+    (run,) = prepare_study(900, choose(["aabts"], {"epochs": 1, "steps_per_epoch": 1}), [0]).runs
     executor, arguments = submitit.LocalExecutor(tmp_path / "logs"), run.arguments("cpu", False)
     executor.update_parameters(timeout_min=10)
     executor.submit(TrainingJob(), arguments).result()
-    assert run.is_finished
+    assert run.is_finished()
     assert "--c" in TrainingJob().checkpoint(arguments).args[0]
 
 

@@ -5,8 +5,8 @@ import shutil
 
 import numpy as np
 
-from nnunet_axial.brats.conversion import convert_dataset
 from nnunet_axial.brats.phantoms import write_phantoms
+from nnunet_axial.conversion import convert_dataset
 from nnunet_axial.data.nifti import read_labels, write_labels
 
 PLANS = {

@@ -4,15 +4,15 @@ import numpy as np
 from matplotlib.image import imread
 from nibabel.nifti1 import Nifti1Image
 
-from nnunet_axial.brats.editions import EDITIONS
+from nnunet_axial.brats.convention import KEYS
 from nnunet_axial.data.nifti import Volume
 from nnunet_axial.evaluation.overlays import save_overlay
 
 
 def picture(scan, labels, affine):
     png = io.BytesIO()
-    volume = Volume(scan, Nifti1Image(scan, affine).header, None, False)
-    save_overlay(png, volume, labels, {"$a_b^$": np.zeros_like(labels)}, EDITIONS["2021"])
+    volume = Volume(scan, Nifti1Image(scan, affine).header, None, False).as_image()
+    save_overlay(png, volume, labels, {"$a_b^$": np.zeros_like(labels)}, {2: KEYS["ED"]})
     png.seek(0)
     return imread(png)
 

@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnunet_axial.brats.editions import EDITIONS
+from nnunet_axial.brats.rules import RULES
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.postprocessing import RULES, RULES_FILE, Rules, load_rules, save_rules
+from nnunet_axial.evaluation.postprocessing import RULES_FILE, load_rules, save_rules
+from nnunet_axial.scoring.rules import Rules
 
 ONE_MM = (1.0, 1.0, 1.0)
 
@@ -15,7 +17,9 @@ ONE_MM = (1.0, 1.0, 1.0)
 def processed(row, edition="2021", spacing=ONE_MM, **thresholds):
     """Labels are written as a row of digits."""
     labels = np.array([int(digit) for digit in row], np.uint8).reshape(1, -1, 1)
-    return "".join(map(str, Rules(thresholds).apply(labels, EDITIONS[edition], spacing).ravel()))
+    return "".join(
+        map(str, Rules(thresholds, known=RULES).apply(labels, EDITIONS[edition].scheme, spacing).ravel())
+    )
 
 
 def test_each_rule_by_hand():
@@ -47,7 +51,7 @@ def test_rules_follow_the_meaning_of_each_editions_labels(edition, before, after
 
 @given(st.integers(0, 10**6), st.dictionaries(st.sampled_from(list(RULES)), st.integers(1, 30)))
 def test_regions_only_shrink_and_the_input_and_its_layout_do_not_matter(seed, thresholds):
-    edition, rules = EDITIONS["2024"], Rules(thresholds)
+    edition, rules = EDITIONS["2024"].scheme, Rules(thresholds, known=RULES)
     labels = (
         np.random.default_rng(seed).choice(5, (9, 8, 7), p=[0.84, 0.04, 0.04, 0.04, 0.04]).astype(np.uint8)
     )
@@ -62,14 +66,14 @@ def test_regions_only_shrink_and_the_input_and_its_layout_do_not_matter(seed, th
 
 
 def test_rules_are_kept_with_the_model(tmp_path):
-    assert load_rules(tmp_path) is None
+    assert load_rules(tmp_path, RULES) is None
     save_rules(Rules({"small_et": 200}, "legacy"), tmp_path)
     assert (
-        load_rules(tmp_path).describe()
+        load_rules(tmp_path, RULES).describe()
         == "ET under 200 mm³ in all becomes non-enhancing core (tuned for legacy)"
     )
     save_rules(Rules(), tmp_path)
-    assert load_rules(tmp_path) is None
+    assert load_rules(tmp_path, RULES) is None
 
 
 @pytest.mark.parametrize(
@@ -84,4 +88,4 @@ def test_rules_are_kept_with_the_model(tmp_path):
 def test_a_file_that_cannot_be_followed_is_refused(tmp_path, content, cause):
     (tmp_path / RULES_FILE).write_text(json.dumps(content))
     with pytest.raises(InputError, match=cause):
-        load_rules(tmp_path)
+        load_rules(tmp_path, RULES)

@@ -9,9 +9,12 @@ from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
 from nnunet_axial.brats.phantoms import write_phantoms
+from nnunet_axial.brats.rules import RULES
 from nnunet_axial.errors import InputError
+from nnunet_axial.evaluation.postprocessing import save_rules
 from nnunet_axial.inference.checkpoints import read_checkpoint
 from nnunet_axial.inference.predictor import Predictor
+from nnunet_axial.scoring.rules import Rules
 from tests.tiny import CPU, SHAPE
 
 TO_2021 = np.array([0, 2, 1, 4])
@@ -145,8 +148,6 @@ def test_someone_elses_file_is_not_replaced(predict, trained, tmp_path):
 
 
 def test_saved_post_processing_is_applied_and_named(predict, trained, tmp_path):
-    from nnunet_axial.evaluation.postprocessing import RULES, Rules, save_rules
-
     model = shutil.copytree(trained.aabts, tmp_path / "model")
     assert predict("--no-mirroring", model=model).output.count("ET 0.0 mL") < 5
     save_rules(Rules(dict.fromkeys(RULES, 1e6), "legacy"), model)

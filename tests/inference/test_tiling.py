@@ -79,3 +79,14 @@ def test_fast_finds_what_the_full_computation_finds(lesions, folds):
 def test_fast_would_reach_every_view_exactly_once(folds, axes, number):
     tiling = Tiling(torch.zeros(1, 4, 4, 4), [abs] * folds, (4, 4, 4), AXES[:axes], CPU)
     assert sorted(_views_in_turn(tiling, number)) == sorted(tiling.views)
+
+
+def test_many_logits_are_blended_in_half_precision_with_the_same_result(monkeypatch):
+    torch.manual_seed(0)
+    tiling = Tiling(torch.randn(1, 20, 18, 19), [LopsidedNetwork()] * 2, (8, 8, 8), AXES, CPU)
+    exact, exact_fast = tiling.predict(), predict_fast(tiling, torch.sigmoid)
+    monkeypatch.setattr("nnunet_axial.inference.tiling.MOST_FLOAT32_LOGITS", 0)
+    assert tiling.predict().dtype == torch.float16
+    torch.testing.assert_close(tiling.predict().float(), exact, rtol=5e-3, atol=5e-3)
+    fast = predict_fast(tiling, lambda logits: logits.float().sigmoid())
+    torch.testing.assert_close(fast.float(), exact_fast, rtol=5e-3, atol=2e-2)

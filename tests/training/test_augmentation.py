@@ -42,7 +42,7 @@ def batches(patch_size, cases=None, warp=None, share=1.0, **options):
 
 
 def patch_of(patch_size, warp):
-    return resample(batches(patch_size, warp=warp)[0][0], patch_size, 3, CPU)
+    return resample(batches(patch_size, warp=warp)[0][0], patch_size, CPU)
 
 
 @given(st.floats(-0.6, 0.6), st.floats(0.65, 1.6), st.sampled_from([(16, 20, 12), (32, 40, 32), (16, 24)]))
@@ -85,7 +85,7 @@ def test_image_and_labels_stay_aligned(step, case):
     name, patch_size = case
     source = batches(patch_size, warp=WarpDrawer(name, patch_size, (-0.5, 0.5), False), share=0.5)
     for sample in source[step]:
-        image, labels = resample(sample, patch_size, 3, CPU)
+        image, labels = resample(sample, patch_size, CPU)
         agrees = torch.bucketize(image[0], torch.tensor([0.0, 1.0])) == labels[0]
         assert agrees[labels[0] >= 0].float().mean() > 0.85
 
@@ -171,3 +171,20 @@ def test_targets_are_regions_and_the_outside_stays_zero():
         labels, batch = source[step][0].labels[0], make(source[step])
         assert torch.equal(batch.target[0].bool(), torch.stack([labels > 0, labels == 2]))
         assert (labels < 0).any() and not batch.image[0][:, labels < 0].any()
+
+
+@pytest.mark.parametrize(("name", "patch_size"), [("none", (8, 8, 8)), ("lgmsu", (8, 8))])
+def test_only_the_allowed_axes_are_mirrored(name, patch_size):
+    draw, random = WarpDrawer(name, patch_size, (0, 0), False, mirror_axes=(0,)), np.random.default_rng(0)
+    diagonals = {tuple(np.diag(draw(random).matrix)) for _ in range(60)}
+    assert diagonals == {(sign, *[1] * (len(patch_size) - 1)) for sign in (-1, 1)}
+
+
+def test_many_labels_are_interpolated_as_each_would_be_alone():
+    cases = Cases()
+    cases.labels = (np.digitize(cases.image[:1], np.linspace(-2, 2, 29)) * 20).astype(np.int16)
+    sample = batches((16, 16, 16), cases, Warp(rotation(np.full(3, 0.3), 3)))[0][0]
+    indicators = torch.cat([sample.labels == value for value in sample.values]).float()
+    shares = resample(sample._replace(image=indicators), (16, 16, 16), CPU)[0]
+    expected = torch.tensor(sample.values)[shares.argmax(0)]
+    assert len(sample.values) > 16 and torch.equal(resample(sample, (16, 16, 16), CPU)[1][0].long(), expected)

@@ -6,11 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from nnunet_axial.inference.architectures import build_network
 from nnunet_axial.networks.acceleration import use_channels_last
 from nnunet_axial.recipes.settings import AabtsRecipe, LgmsuRecipe
-from nnunet_axial.training.optimisers import make_optimizer, orthogonalise
+from nnunet_axial.training.optimisers import Muon, make_optimizer, orthogonalise
 from nnunet_axial.training.schedules import learning_rate
 from nnunet_axial.training.trainers import AxialAttentionTrainer, LGMSUTrainer
+from tests.tiny import architecture
 
 
 @pytest.fixture(autouse=True)
@@ -103,3 +105,24 @@ def test_muon_is_pytorchs_muon_on_hidden_layers_and_its_adam_on_the_rest():
     for name, weight in network.named_parameters():
         tolerance = 5e-4 if name == "1.weight" else 1e-6  # PyTorch's orthogonalises in bfloat16
         torch.testing.assert_close(weight.reshape(twins[name].shape), twins[name], rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_muon_leaves_the_first_layer_and_the_heads_to_adam_however_wide(residual):
+    plans = {"patch_size": [8, 8, 8], "architecture": architecture([[1] * 3, [2] * 3], residual=residual)}
+    recipe = AabtsRecipe(optimizer="muon", attention_levels=0)
+    network = build_network(recipe, plans, 7, 9, True)
+    hidden = make_optimizer(recipe, network).hidden
+    kernels = [weight for weight in network.parameters() if weight.ndim == 5]
+    assert [tuple(weight.shape[:2]) for weight in kernels if weight not in hidden] == [(8, 7), (9, 8)]
+
+
+def test_a_resumed_weight_keeps_the_rule_that_it_began_with():
+    weight = torch.nn.Parameter(torch.randn(8, 8))
+    weight.grad = torch.randn(8, 8)
+    began = Muon([{"params": [weight]}], 0.1, 0, {weight}, torch.float32)
+    began.step()
+    resumed = Muon([{"params": [weight]}], 0.1, 0, set(), torch.float32)
+    resumed.load_state_dict(began.state_dict())
+    resumed.step()
+    assert resumed.state[weight].keys() == {"momentum"}

@@ -242,7 +242,7 @@ def test_nan_weights_are_never_saved(dataset):
 
 def test_a_label_outside_the_scheme_is_refused(make_dataset):
     dataset = make_dataset(edit=lambda dataset: relabel_files(dataset, 3, 4))
-    with pytest.raises(InputError, match=f"{dataset.case_ids[0]} has the label 4"):
+    with pytest.raises(InputError, match=f"{dataset.case_ids[0]}: it has the label 4"):
         dataset.train()
 
 

@@ -1,0 +1,67 @@
+"""What each threshold of some post-processing rules would do to one case's Dice."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nnunet_axial.data.schemes import Scheme
+from nnunet_axial.scoring import scores
+from nnunet_axial.scoring.morphology import LabelBoxes
+from nnunet_axial.scoring.rules import Rule, Rules
+from nnunet_axial.scoring.scorings import CaseRules
+
+
+class Trials:
+    """NaN stands for a region that is in neither map."""
+
+    def __init__(self, pair: scores.Pair, scheme: Scheme, rules: CaseRules, reported: Sequence[str]) -> None:
+        self.pair, self.scheme, self.rules, self.reported = pair, scheme, rules, reported
+        self.known: dict[bytes, list[float]] = {}  # most thresholds change nothing in most cases
+        self.in_reference = pair.reference != 0
+        if rules.lesions:
+            self.lesions = scores.reference_lesions(
+                scores.region_masks(pair.reference, rules.regions), rules.lesions
+            )
+
+    def dice_by_step(self, earlier: Rules, ladders: Mapping[Rule, Sequence[float]]) -> list[list[float]]:
+        """Shape (steps, regions). After the earlier rules, all of these take each step of their ladders."""
+        labels = earlier.apply(self.pair.prediction, self.scheme, self.pair.spacing)
+        boxes = LabelBoxes(labels)
+        pieces = [rule.pieces(labels, boxes, self.scheme, self.pair.spacing) for rule in ladders]
+        rows: list[list[float]] = []
+        relabelled = -1
+        for thresholds in zip(*ladders.values(), strict=True):
+            steps = list(zip(pieces, thresholds, strict=True))
+            below = sum(int(np.count_nonzero(each.sizes < threshold)) for each, threshold in steps)
+            if below != relabelled:
+                for each, threshold in steps:
+                    each.relabel(labels, threshold)
+                dice, relabelled = self._dice(labels), below
+            rows.append(dice)
+        return rows
+
+    def _dice(self, labels: np.ndarray) -> list[float]:
+        key = hashlib.sha256(np.ascontiguousarray(labels).data).digest()
+        if key not in self.known:
+            self.known[key] = self._lesion_dice(labels) if self.rules.lesions else self._region_dice(labels)
+        return self.known[key]
+
+    def _lesion_dice(self, labels: np.ndarray) -> list[float]:
+        assert self.rules.lesions
+        masks = scores.region_masks(labels, self.rules.regions)
+        matchings = scores.match_lesions(masks, self.lesions, self.rules.lesions, self.pair.spacing)
+        return [matchings[region].dice() for region in self.reported]
+
+    def _region_dice(self, labels: np.ndarray) -> list[float]:
+        """From one count of each pair of values, whatever the number of regions."""
+        either = self.in_reference | (labels != 0)
+        codes = labels[either].astype(np.uint32) << 16 | self.pair.reference[either]
+        pairs, counts = np.unique(codes, return_counts=True)
+        dice = []
+        for region in self.reported:
+            values = self.rules.regions[region]
+            is_predicted, is_true = np.isin(pairs >> 16, values), np.isin(pairs & 0xFFFF, values)
+            total = counts[is_predicted].sum() + counts[is_true].sum()
+            dice.append(2 * counts[is_predicted & is_true].sum() / total if total else np.nan)
+        return dice
