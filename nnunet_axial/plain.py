@@ -5,26 +5,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnunet_axial.data import layout
-from nnunet_axial.data.cases import RECORDS, Case, FoundCases, LabelFile, LabelFiles, Pairing
+from nnunet_axial.data.cases import Case, FoundCases, LabelFile, LabelFiles, Pairing
+from nnunet_axial.data.channels import in_model_order
 from nnunet_axial.data.descriptions import Description, description_for
+from nnunet_axial.data.formats import Formats
 from nnunet_axial.data.images import Image
 from nnunet_axial.data.labels import count_labels
 from nnunet_axial.data.legends import Key, legend_of
 from nnunet_axial.data.parallel import map_cases
+from nnunet_axial.data.records import holds_edition_labels
 from nnunet_axial.data.schemes import Scheme, check_regions, read_scheme
-from nnunet_axial.data.sources import Source, ending_of
+from nnunet_axial.data.sources import Source
 from nnunet_axial.errors import InputError
 from nnunet_axial.scoring.rules import Rule, component_rules
 from nnunet_axial.scoring.scorings import PLAIN, CaseRules, RegionRules, Scoring
 from nnunet_axial.terminal import some_of
-
-if TYPE_CHECKING:
-    from nnunet_axial.data.readers import Reader
 
 MAX_UNNAMED_LABELS = 1000  # with more, the files are probably scans
 VOLUME_ENDINGS = {".nii", ".nii.gz", ".nrrd", ".mha", ".gipl"}
@@ -40,6 +39,7 @@ class Plain:
     default_scoring = PLAIN
     glossary = ""
     shown_channel = 0
+    usual_orientations = ()
 
     @cached_property
     def scheme(self) -> Scheme:
@@ -58,15 +58,8 @@ class Plain:
         return component_rules(self.scheme)
 
     @cached_property
-    def _readers(self) -> dict[str, "Reader"]:
-        return {}
-
-    def _reader(self, path: Path) -> "Reader":
-        from nnunet_axial.data.readers import Reader  # BraTS needs none of the libraries that this imports
-
-        if (ending := ending_of(path)) not in self._readers:
-            self._readers[ending] = Reader.chosen_for(self.description, path)
-        return self._readers[ending]
+    def _formats(self) -> Formats:
+        return Formats(self.description)
 
     def _endings(self) -> set[str]:
         """The dataset's own, and those that the same reader takes."""
@@ -80,9 +73,6 @@ class Plain:
             (group for group in (VOLUME_ENDINGS, PICTURE_ENDINGS) if self.ending in group), {self.ending}
         )
 
-    def patient_of(self, case_id: str) -> str:
-        return case_id
-
     def written_scheme(self) -> Scheme:
         return self.scheme
 
@@ -90,13 +80,18 @@ class Plain:
         return list(written.regions)
 
     def find_cases(self, source: Source) -> FoundCases:
-        return layout.find_cases(source, self.scheme, self._endings())
+        found = layout.find_cases(source, self.scheme, self._endings())
+        return in_model_order(found, self.scheme.modalities, str.casefold)
 
     def find_references(self, source: Source) -> LabelFiles:
-        return layout.find_label_files(source, "label file", self._endings() if self.description else None)
+        return layout.find_label_files(
+            source, layout.REFERENCE, self._endings() if self.description else None
+        )
 
     def find_predictions(self, source: Source, case_ids: Collection[str]) -> LabelFiles:
-        return layout.find_label_files(source, "prediction", self._endings() if self.description else None)
+        return layout.find_label_files(
+            source, layout.PREDICTION, self._endings() if self.description else None
+        )
 
     def pair(
         self, predictions: Mapping[str, Path], references: Mapping[str, Path], *, is_run: bool = False
@@ -113,7 +108,7 @@ class Plain:
             )
         pairings = []
         for case_id, path in references.items():
-            case = Case(case_id, (), path, case_id, scheme)
+            case = Case(case_id, (), path, scheme)
             prediction = LabelFile(predictions[case_id], scheme, origin) if case_id in predictions else None
             pairings.append(Pairing(case, LabelFile(path, scheme, origin), prediction))
         return pairings
@@ -146,7 +141,7 @@ class Plain:
         return Scheme("the files", (), labels, {name: (value,) for value, name in labels.items()})
 
     def read(self, case: Case) -> Image:
-        image = self._reader(case.images[0]).read(case.images)
+        image = self._formats.read(case.images, len(self.scheme.modalities))
         if len(image.voxels) != len(self.scheme.modalities):
             names = ", ".join(map(str, case.images))
             raise InputError(
@@ -155,11 +150,14 @@ class Plain:
             )
         return image
 
-    def read_labels(self, path: Path) -> Image:
-        return self._reader(path).read_labels(path)
+    def read_labels(self, path: Path, *, needs_spacing: bool = False) -> Image:
+        return self._formats.read_labels(path, needs_spacing)
 
-    def write(self, path: Path, labels: np.ndarray, like: Image) -> None:
-        self._reader(like.path).write_labels(path, labels, like)
+    def write(self, path: Path, labels: np.ndarray, like: Image, scheme: Scheme) -> None:
+        self._formats.write_labels(path, labels, like)
+
+    def mark_validation(self, path: Path) -> None:
+        """A dataset has only one order of its labels."""
 
     def output_description(self, folder: Path) -> dict[str, Mapping]:
         assert self.description
@@ -172,7 +170,7 @@ class Plain:
             return {}
         if holds_edition_labels(folder):
             raise InputError(f"{folder} holds predictions in the labels of BraTS. Use another folder.")
-        return {"plans.json": self.description.plans, "dataset.json": self.description.content}
+        return {"plans.json": self.description.plans, "dataset.json": self.description.without_cases()}
 
     def translate(self, labels: np.ndarray, source: Scheme, target: Scheme, holder: object) -> np.ndarray:
         if unknown := sorted(count_labels(labels).keys() - source.labels.keys()):
@@ -195,8 +193,3 @@ class Plain:
 
     def describe(self, scheme: Scheme) -> str:
         return some_of([f"{value} {name}" for value, name in scheme.labels.items()])
-
-
-def holds_edition_labels(folder: Path) -> bool:
-    """`predict` leaves a dataset.json beside all predictions but those in a BraTS edition's labels."""
-    return any((folder / RECORDS).glob("*.json")) and not (folder / "dataset.json").exists()

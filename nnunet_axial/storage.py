@@ -17,10 +17,12 @@ def version_stamp() -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "package_version": __version__}
 
 
-def check_format(stamp: Mapping[str, Any], source: Path | str) -> None:
+def check_format(stamp: object, source: Path | str) -> None:
     """Refuse what a later release wrote. No stamp means that stock nnU-Net or a person wrote it."""
-    found = stamp.get("format_version", FORMAT_VERSION)
-    if not isinstance(found, int) or found > FORMAT_VERSION:
+    found = stamp.get("format_version", FORMAT_VERSION) if isinstance(stamp, Mapping) else stamp
+    if not isinstance(stamp, Mapping) or not isinstance(found, int):
+        raise InputError(f'{source} has {found!r} where "format_version": {FORMAT_VERSION} belongs.')
+    if found > FORMAT_VERSION:
         raise InputError(
             f"{source} is in format {found}, but nnunet-axial {__version__} reads formats up to "
             f"{FORMAT_VERSION}. Upgrade nnunet-axial."
@@ -37,13 +39,20 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a full disk names none
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
+def json_text(content: Any) -> str:
+    return json.dumps(content, indent=2) + "\n"
+
+
 def write_json(path: Path, content: Any) -> None:
     with atomic_write(path) as file:
-        file.write(json.dumps(content, indent=2).encode() + b"\n")
+        file.write(json_text(content).encode())
 
 
 def read_json(path: Path) -> Any:
@@ -51,7 +60,7 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
 
 

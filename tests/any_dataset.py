@@ -16,7 +16,7 @@ from nnunet_axial.training.trainers import AxialAttentionTrainer
 from tests.tiny import Dataset, make_plans
 
 ORGANS = {"background": 0, "liver": 1, "cyst": 2}
-CT_STATISTICS = {"mean": 60, "std": 80, "percentile_00_5": -200, "percentile_99_5": 400}
+CT_STATISTICS = {"mean": 60, "std": 80, "percentile_00_5": 20, "percentile_99_5": 250}
 
 
 @dataclass(frozen=True)

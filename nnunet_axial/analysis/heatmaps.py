@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from nnunet_axial.conventions import Convention
 from nnunet_axial.data.cases import Case, FoundCases
-from nnunet_axial.data.images import Image
 from nnunet_axial.data.sources import open_source
 from nnunet_axial.errors import InputError, refuse_faults
 from nnunet_axial.inference.decisions import labels_from
+from nnunet_axial.inference.models import Prepared
 from nnunet_axial.inference.predictor import Predictor
 from nnunet_axial.networks.attention import ResidualAxialAttention
 from nnunet_axial.networks.lgmsu import ATTENTION_KINDS
 from nnunet_axial.networks.resizing import upsample
-from nnunet_axial.storage import atomic_write
+from nnunet_axial.outputs import Outputs
 from nnunet_axial.terminal import some_of
 
 
@@ -48,7 +48,7 @@ def heat_maps(
     with open_source(Path(source)) as files:
         convention = predictor.labelling(edition, files.names).convention
         scan = convention.read(_one_case(convention.find_cases(files), case_id, source))
-    image, maps = _record(predictor, scan)
+    image, maps = _record(predictor, predictor.prepare(scan, convention)[0], len(scan.voxels) - 1)
     return HeatMaps(convention, image, convention.scheme.modalities[-1], maps)
 
 
@@ -77,14 +77,14 @@ def _patch_around(foreground: Tensor, patch_size: Sequence[int]) -> tuple[list[l
 
 
 @torch.inference_mode()
-def _record(predictor: Predictor, scan: Image) -> tuple[np.ndarray, list[HeatMap]]:
+def _record(predictor: Predictor, prepared: Prepared, channel: int) -> tuple[np.ndarray, list[HeatMap]]:
     model = predictor.models[0]
     network, patch_size = model.networks[0], model.configuration.patch_size
     kinds = {*ATTENTION_KINDS.values(), ResidualAxialAttention}
     modules = [module for module in network.modules() if type(module) in kinds]
     if not modules:
         raise InputError(f"{predictor.runs[0].path} has no attention module.")
-    data, _ = model.inputs(predictor.prepare(scan)[0], mirroring=False)
+    data, _ = model.inputs(prepared, mirroring=False)
     logits = model.predict_logits(data, mirroring=False)
     labels = labels_from((output.float().numpy() for output in logits), model.labels, threshold=0)
     box, shown = _patch_around(torch.from_numpy(labels > 0), patch_size)
@@ -105,10 +105,10 @@ def _record(predictor: Predictor, scan: Image) -> tuple[np.ndarray, list[HeatMap
     finally:
         for hook in hooks:
             hook.remove()
-    return patch[len(scan.voxels) - 1, shown].numpy(), sorted(maps, key=lambda each: each.size, reverse=True)
+    return patch[channel, shown].numpy(), sorted(maps, key=lambda each: each.size, reverse=True)
 
 
-def save_heat_maps(path: Path, found: HeatMaps) -> None:
+def save_heat_maps(path: Path, found: HeatMaps, overwrite: bool = False) -> None:
     image, image_title, maps = found.image, found.channel, found.maps
     figure = Figure(figsize=(9, 2.9 * len(maps)), layout="constrained")
     for axes, each in zip(figure.subplots(len(maps), 3, squeeze=False), maps, strict=True):
@@ -119,5 +119,5 @@ def save_heat_maps(path: Path, found: HeatMaps) -> None:
         for axis, title in zip(axes, (image_title, f"Input at {size}", f"Output at {size}"), strict=True):
             axis.set_title(title, parse_math=False)
             axis.set_axis_off()
-    with atomic_write(path) as file:
+    with Outputs(path.parent, overwrite).staging(path.name) as file:
         figure.savefig(file, format="png", dpi=130)

@@ -13,6 +13,7 @@ from torch import Tensor
 from nnunet_axial.conventions import Convention
 from nnunet_axial.data.cases import Case, Pairing
 from nnunet_axial.data.images import shape_mismatch
+from nnunet_axial.data.orientations import turned
 from nnunet_axial.data.sources import open_source
 from nnunet_axial.errors import InputError, faults_of, refuse_faults
 from nnunet_axial.inference.models import Model
@@ -35,6 +36,7 @@ class NoisyDice:
 class NoiseStudy:
     convention: Convention
     scores: list[NoisyDice]
+    seen: set[str]  # cases of patients that the model trained on
     faults: list[str]  # of the cases that have no scores
 
 
@@ -56,6 +58,7 @@ def dice_under_noise(
     sigmas: Sequence[float],
     edition: str | None = None,
     seed: int = 0,
+    patients: Path | str | None = None,
 ) -> NoiseStudy:
     """Each sigma is in standard deviations of the scan. A case gets the same noise from every model."""
     if not all(0 <= sigma < math.inf for sigma in sigmas):
@@ -69,6 +72,7 @@ def dice_under_noise(
             f"{c.id}: no label file to score against." for c in found.cases if not c.labels
         ]
         pairings = {each.case.id: each for each in convention.pair({}, labelled, is_run=True)}
+        seen = set(predictor.seen_among(labelled, patients))
         scores: list[NoisyDice] = []
         for case in track([case for case in found.cases if case.labels], "Predicting"):
             try:
@@ -77,7 +81,7 @@ def dice_under_noise(
                 faults += faults_of(case.id, error)
     if not scores:
         refuse_faults(faults)
-    return NoiseStudy(convention, scores, faults)
+    return NoiseStudy(convention, scores, seen, faults)
 
 
 def _score_case(
@@ -90,11 +94,12 @@ def _score_case(
 ) -> list[NoisyDice]:
     convention, file, scheme = labelling.convention, pairing.reference, pairing.case.scheme
     image, reference = convention.read(case), convention.read_labels(file.path)
+    reference = turned(reference, image.orientation)
     if mismatch := shape_mismatch(reference, image):
         raise InputError(mismatch)
     regions = {name: scheme.regions[name] for name in convention.reported_regions(scheme)}
     leaves_out_absent = convention.scoring([pairing]).whole_regions.leaves_out_absent
-    prepared = predictor.prepare(image)
+    prepared = predictor.prepare(image, convention)
     case_seed = zlib.crc32(f"{seed} {case.id}".encode())
     scores = []
     for sigma in sigmas:

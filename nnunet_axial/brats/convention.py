@@ -1,22 +1,31 @@
 """BraTS as a convention: its file names, its editions' label values, and its official scores."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from nnunet_axial.brats import cases, label_files
-from nnunet_axial.brats.editions import EDITIONS, Edition, editions_of, patient_of, stated_edition
+from nnunet_axial.brats.editions import EDITIONS, ORIENTATION, Edition, editions_of, stated_edition
 from nnunet_axial.brats.filenames import STACKED, meaning_of
-from nnunet_axial.brats.label_order import LabelOrder, OrderName, label_order
+from nnunet_axial.brats.label_order import LabelOrder, LabelOrders, OrderName
+from nnunet_axial.brats.marks import Mark
 from nnunet_axial.brats.rules import RULES
-from nnunet_axial.brats.schemes import Tissues, is_whole_tumour, read_tissues, to_edition, values_in
+from nnunet_axial.brats.schemes import (
+    Tissues,
+    is_whole_tumour,
+    modality_named,
+    read_tissues,
+    to_edition,
+    values_in,
+)
 from nnunet_axial.brats.scorings import choose_scoring
 from nnunet_axial.data import nifti
 from nnunet_axial.data.cases import Case, FoundCases, LabelFile, LabelFiles, Pairing
-from nnunet_axial.data.descriptions import Description
+from nnunet_axial.data.channels import in_model_order
+from nnunet_axial.data.descriptions import Description, description_for
 from nnunet_axial.data.images import Image
 from nnunet_axial.data.legends import Key
 from nnunet_axial.data.schemes import Scheme
@@ -45,6 +54,7 @@ class BratsOptions:
     scoring: str | None = None
     task: str | None = None
     labels: OrderName | None = None
+    reference_labels: OrderName | None = None
 
 
 @dataclass(frozen=True)
@@ -76,8 +86,9 @@ class Brats:
         modalities = self.scheme.modalities
         return modalities.index("FLAIR") if "FLAIR" in modalities else 0
 
-    def patient_of(self, case_id: str) -> str:
-        return patient_of(case_id)
+    @property
+    def usual_orientations(self) -> tuple[str, ...]:
+        return (ORIENTATION,)
 
     def written_scheme(self) -> Scheme:
         edition = stated_edition(self.options.edition) or self.tissues.edition
@@ -105,10 +116,8 @@ class Brats:
         found = FoundCases(faults=download.faults)
         for case in download.cases:
             images = tuple(case.images[modality] for modality in self.scheme.modalities)
-            found.cases.append(
-                Case(case.id, images, case.labels, patient_of(case.id), editions[case.id].scheme)
-            )
-        return found
+            found.cases.append(Case(case.id, images, case.labels, editions[case.id].scheme))
+        return in_model_order(found, self.scheme.modalities, modality_named)
 
     def find_references(self, source: Source) -> LabelFiles:
         return label_files.find_references(source)
@@ -119,9 +128,10 @@ class Brats:
     def pair(
         self, predictions: Mapping[str, Path], references: Mapping[str, Path], *, is_run: bool = False
     ) -> list[Pairing]:
-        order_of = cache(label_order)
-        true = {case: order_of(path.parent) for case, path in references.items()}
-        predicted = {case: order_of(path.parent, self.options.labels) for case, path in predictions.items()}
+        reference_orders = LabelOrders(self.options.reference_labels, "--reference-labels")
+        prediction_orders = LabelOrders(self.options.labels)
+        true = {case: reference_orders.of(path) for case, path in references.items()}
+        predicted = {case: prediction_orders.of(path) for case, path in predictions.items()}
         converted_from = _edition_among(true)
         trained_on = _edition_among(predicted)
         named = stated_edition(self.options.edition)
@@ -136,7 +146,7 @@ class Brats:
             # The dataset knows its tissues better than an id does: it may have been converted with --edition.
             if converted_from and not named and edition.labels.keys() != converted_from.labels.keys():
                 edition = converted_from
-            case = Case(case_id, (), references[case_id], patient_of(case_id), edition.scheme)
+            case = Case(case_id, (), references[case_id], edition.scheme)
             reference = _label_file(references[case_id], true[case_id], edition)
             prediction = None
             if case_id in predictions:
@@ -158,16 +168,25 @@ class Brats:
         files = cases.CaseFiles(case.id, dict(zip(modalities, case.images, strict=False)), None, is_stacked)
         return cases.read_case(files, modalities)
 
-    def read_labels(self, path: Path) -> Image:
-        return nifti.read_labels(path).as_image()
+    def read_labels(self, path: Path, *, needs_spacing: bool = False) -> Image:
+        return nifti.read_labels(path, needs_spacing=needs_spacing).as_image()
 
-    def write(self, path: Path, labels: np.ndarray, like: Image) -> None:
-        with path.open("wb") as file:
-            nifti.encode_volume(file, labels, like.geometry)
+    def write(self, path: Path, labels: np.ndarray, like: Image, scheme: Scheme) -> None:
+        nifti.write_labels(path, labels, like.geometry, Mark(False, EDITIONS[scheme.name]).note(labels))
+
+    def mark_validation(self, path: Path) -> None:
+        assert self.description
+        if "edition" in self.description.ours and self.description.ours.get("target") != "whole-tumour":
+            edition = EDITIONS[self.description.ours["edition"]]
+            volume = nifti.read_labels(path)
+            nifti.write_labels(path, volume.voxels, volume, Mark(True, edition).note(volume.voxels))
 
     def output_description(self, folder: Path) -> dict[str, Mapping]:
-        if (order := label_order(folder)).is_nnunet:
-            raise InputError(f"Predictions in {folder} would be read in {order}. Use another folder.")
+        if (found := description_for(folder)) and not found.is_decathlon:
+            raise InputError(
+                f"Predictions in {folder} would pass for ones in nnU-Net's label order ({found.place}). "
+                "Use another folder."
+            )
         return {}
 
     def translate(self, labels: np.ndarray, source: Scheme, target: Scheme, holder: object) -> np.ndarray:
@@ -175,13 +194,17 @@ class Brats:
 
     def scoring(self, pairings: Sequence[Pairing], tolerance: float | None = None) -> Scoring:
         files = [file for each in pairings for file in (each.prediction, each.reference) if file]
-        return choose_scoring(
+        scoring = choose_scoring(
             {each.case.id: EDITIONS[each.case.scheme.name] for each in pairings},
             self.options.scoring,
             self.options.task,
             only_whole_tumour=any(is_whole_tumour(file.scheme) for file in files),
             tolerance=tolerance,
         )
+        # An adult model cannot tell the paediatric parts of the core apart.
+        if any("NCR" in file.scheme.labels.values() for file in files):
+            return replace(scoring, regions=tuple(r for r in scoring.regions if r not in ("NET", "CC")))
+        return scoring
 
     def legend(self, scheme: Scheme) -> dict[int, Key]:
         return {value: KEYS[tissue] for value, tissue in scheme.labels.items()}

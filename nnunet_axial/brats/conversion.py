@@ -8,23 +8,26 @@ from threading import Event
 
 from nnunet_axial.brats.cases import CaseFiles, find_cases, read_volumes
 from nnunet_axial.brats.editions import (
+    ORIENTATION,
     Edition,
     candidate_editions,
     check_label_values,
     describe_labels,
     editions_of,
-    patient_of,
     pooled_edition,
     stated_edition,
 )
 from nnunet_axial.brats.filenames import LABELS
+from nnunet_axial.brats.marks import Mark
 from nnunet_axial.brats.schemes import Target, describe_dataset, standard_tissues
+from nnunet_axial.data import headers
 from nnunet_axial.data.labels import count_labels
 from nnunet_axial.data.nifti import Volume, label_values_in, read_labels
+from nnunet_axial.data.orientations import same_axis_order, turned
 from nnunet_axial.data.parallel import map_cases
 from nnunet_axial.data.sources import Source
 from nnunet_axial.data.staging import write_case
-from nnunet_axial.data.surveys import CaseSummary, Survey, fingerprints_of, label_volumes_ml
+from nnunet_axial.data.surveys import CaseSummary, Survey, label_volumes_ml, summarise
 from nnunet_axial.errors import CaseError, InputError, refuse_faults
 
 
@@ -55,19 +58,14 @@ def convert_cases(
             has_fault.set()
             raise
         if staged and not (found.faults or has_fault.is_set()):
-            labels = (
-                standard_tissues(own, target).from_edition(volumes[LABELS].voxels, own)
-                if case.labels
-                else None
-            )
-            write_case(staged, case.id, [volumes[modality] for modality in modalities], labels)
+            _write(staged, case.id, volumes, own, target)
         return summary
 
     outcomes = map_cases(visit, cases, "Converting" if staged else "Checking", workers)
     sound = [summary for summary in outcomes.results.values() if summary.id not in incomplete]
     notes = _notes(pool, {summary.id: editions[summary.id] for summary in sound})
     faults = found.faults + outcomes.faults
-    return Survey(_default_name(pool), describe_dataset(pool, target), sound, faults, notes, patient_of)
+    return Survey(_default_name(pool), describe_dataset(pool, target), sound, faults, notes)
 
 
 def _read(case: CaseFiles, modalities: list[str], edition: Edition) -> dict[str, Volume]:
@@ -90,12 +88,34 @@ def _unknown_labels(case: CaseFiles, edition: Edition) -> list[str]:
 
 
 def _summarise(case_id: str, edition: Edition, volumes: dict[str, Volume]) -> CaseSummary:
-    fingerprints = fingerprints_of(volume.voxels for role, volume in volumes.items() if role != LABELS)
+    scans = [volume for role, volume in volumes.items() if role != LABELS]
     if not (labels := volumes.get(LABELS)):
-        return CaseSummary(case_id, None, fingerprints)
+        return summarise(case_id, scans, None)
     counts = count_labels(labels.voxels)
     check_label_values(counts, edition, labels.path)
-    return CaseSummary(case_id, label_volumes_ml(counts, labels, edition.scheme), fingerprints)
+    return summarise(case_id, scans, label_volumes_ml(counts, scans[0], edition.scheme))
+
+
+def _in_brats_axis_order(volume: Volume) -> Volume:
+    """A flip is left as it is, because training mirrors every axis."""
+    image = volume.as_image()
+    if not image.orientation or same_axis_order(image.orientation, ORIENTATION):
+        return volume
+    image = turned(image, ORIENTATION)
+    assert image.affine is not None
+    return Volume(
+        image.voxels[0], headers.from_affine(image.affine, image.shape), volume.path, is_gzipped=False
+    )
+
+
+def _write(staged: Path, case_id: str, volumes: dict[str, Volume], edition: Edition, target: Target) -> None:
+    volumes = {role: _in_brats_axis_order(volume) for role, volume in volumes.items()}
+    scans = [volumes[modality] for modality in edition.modalities]
+    if LABELS not in volumes:
+        write_case(staged, case_id, scans, None)
+        return
+    labels = standard_tissues(edition, target).from_edition(volumes[LABELS].voxels, edition)
+    write_case(staged, case_id, scans, labels, Mark(True, edition).note(labels))
 
 
 def _notes(pool: Edition, editions: Mapping[str, Edition]) -> list[str]:

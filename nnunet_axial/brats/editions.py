@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from nnunet_axial.data.schemes import Scheme
 from nnunet_axial.errors import InputError
 
 MODALITIES = ("T1", "T1ce", "T2", "FLAIR")
+ORIENTATION = "LPS"
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ def stated_edition(edition: Edition | str | None) -> Edition | None:
     return edition_named(edition) if edition else None
 
 
+@lru_cache(maxsize=2**16)
 def _parse(name: str) -> tuple[IdForm, re.Match[str]] | None:
     return next(((form, match) for form in ID_FORMS if (match := form.search(name))), None)
 
@@ -142,9 +144,10 @@ def task_of(case_id: str) -> str | None:
     return parsed[0].task if (parsed := _parse(case_id)) else None
 
 
-def patient_of(case_id: str) -> str:
+def patient_of(case_id: str) -> str | None:
+    """None if it is not a BraTS id."""
     if not (parsed := _parse(case_id)):
-        return case_id
+        return None
     form, match = parsed
     # 2019 reissued the 2018 subjects under a new prefix.
     return form.prefix.replace("BraTS19_", "Brats18_") + match["subject"].upper()

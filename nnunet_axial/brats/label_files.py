@@ -29,8 +29,19 @@ def find_predictions(source: Source, case_ids: Collection[str] = ()) -> LabelFil
         if number := _TRAILING_NUMBER.search(case_id):
             by_number.setdefault(number[1], []).append(case_id)
     expected = set(case_ids)
-    ranks = {path: _rank_prediction(path, expected, by_number) for path in source.nifti_files}
+    files = _without_references(source.nifti_files)
+    ranks = {path: _rank_prediction(path, expected, by_number) for path in files}
     return _choose(ranks, expected, source.path, "prediction")
+
+
+def _without_references(files: list[Path]) -> list[Path]:
+    """A file that is named as labels, in a source with that case's scans, is the download's own."""
+    meanings = {path: meaning for path in files if (meaning := meaning_of(path))}
+    with_scans = {meaning.case_id for path, meaning in meanings.items() if _holds_a_scan(path)}
+    references = {
+        path for path, meaning in meanings.items() if meaning.role == LABELS and meaning.case_id in with_scans
+    }
+    return [path for path in files if path not in references]
 
 
 def _holds_a_scan(path: Path) -> bool:

@@ -8,6 +8,7 @@ from scipy import ndimage
 
 from nnunet_axial.brats.editions import MODALITIES, Edition, edition_named
 from nnunet_axial.brats.filenames import STACKED_MODALITIES
+from nnunet_axial.data import headers
 from nnunet_axial.data.labels import relabel
 from nnunet_axial.data.nifti import write_labels, write_volume
 
@@ -80,12 +81,7 @@ def _header(shape: tuple[int, int, int]) -> Nifti1Header:
     """1 mm voxels in LPS, as in BraTS."""
     affine = np.diag([-1.0, -1.0, 1.0, 1.0])
     affine[1, 3] = shape[1] - 1
-    header = Nifti1Header()
-    header.set_data_shape(shape)
-    header.set_qform(affine, code=1)
-    header.set_sform(affine, code=1)
-    header.set_xyzt_units("mm")
-    return header
+    return headers.from_affine(affine, shape)
 
 
 def make_phantom(

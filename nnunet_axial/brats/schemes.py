@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -83,12 +83,20 @@ def to_edition(labels: np.ndarray, scheme: Scheme, edition: Edition, holder: obj
     if scheme == edition.scheme:
         check_label_values(count_labels(labels), edition, holder)
         return labels
+    if written := EDITIONS.get(scheme.name):
+        check_label_values(count_labels(labels), written, holder)
+        scheme = replace(scheme, labels={value: _core_of(edition, t) for value, t in scheme.labels.items()})
     values = values_in(scheme, edition)
     if unknown := sorted(count_labels(labels).keys() - values.keys()):
         raise InputError(
             f"{holder}: label {unknown[0]} is not in nnU-Net's order, as {scheme.name} defines it."
         )
     return relabel(labels, values)
+
+
+def _core_of(edition: Edition, tissue: str) -> str:
+    """For scoring an adult edition's file against paediatric labels, which have no necrosis."""
+    return "NET" if tissue == "NCR" and "NET" in edition.labels else tissue
 
 
 def is_whole_tumour(scheme: Scheme) -> bool:
@@ -193,3 +201,7 @@ def _modalities(names: tuple[str, ...], source: Path) -> tuple[str, ...]:
             f"Name them T1, T1ce, T2 and FLAIR in channel_names. {NOT_BRATS}"
         )
     return modalities
+
+
+def modality_named(name: str) -> str:
+    return MODALITY_WORDS.get(_spelling(name), name).casefold()

@@ -9,14 +9,17 @@ from tempfile import TemporaryDirectory
 from nnunet_axial.brats.cases import CaseFiles, find_cases, read_volumes
 from nnunet_axial.brats.editions import Edition, case_id_in, editions_of, task_of
 from nnunet_axial.brats.label_files import find_predictions
-from nnunet_axial.brats.label_order import LabelOrder, OrderName, label_order
+from nnunet_axial.brats.label_order import LabelOrder, LabelOrders, OrderName
 from nnunet_axial.brats.schemes import to_edition
+from nnunet_axial.data.headers import in_mm
 from nnunet_axial.data.images import affine_mismatch, describe_shape, shape_mismatch
 from nnunet_axial.data.nifti import encode_volume, label_values_in, read_labels
+from nnunet_axial.data.orientations import turned
 from nnunet_axial.data.parallel import map_cases
+from nnunet_axial.data.records import records_of, refuse_mixture
 from nnunet_axial.data.sources import open_source
 from nnunet_axial.errors import InputError, refuse_faults
-from nnunet_axial.storage import atomic_write
+from nnunet_axial.outputs import Outputs
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,9 @@ def write_submission(
     voxel_for_voxel: bool = False,
     overwrite: bool = False,
 ) -> Submission:
-    _check_destination(archive, (predictions, cases), overwrite)
+    _check_destination(archive, (predictions, cases))
+    outputs = Outputs(archive.parent, overwrite)
+    outputs.claim_new(archive.name)
     with open_source(cases) as scans, open_source(predictions) as label_files, TemporaryDirectory() as staged:
         found = find_cases(scans, edition.modalities if edition else None)
         inputs = {case_id_in(case.id) or case.id: case for case in found.cases}
@@ -57,17 +62,18 @@ def write_submission(
         faults += [f"{each}: {paths[each]} has no case in {cases}." for each in paths.keys() - known]
         missing = inputs.keys() - paths.keys() - predicted.doubled
         faults += [f"{case_id}: there is no prediction in {predictions}." for case_id in missing]
-        orders = {folder: label_order(folder, labels) for folder in {p.parent for p in paths.values()}}
+        refuse_mixture(records_of(paths), folds_may_differ=False)
+        label_orders = LabelOrders(labels)
+        orders = {case_id: label_orders.of(path) for case_id, path in paths.items()}
 
         def pack(case_id: str) -> _Packed:
             path, target = paths[case_id], Path(staged, f"{case_id}.nii.gz")
-            return _pack(inputs[case_id], path, orders[path.parent], edition, voxel_for_voxel, target)
+            return _pack(inputs[case_id], path, orders[case_id], edition, voxel_for_voxel, target)
 
         case_ids = sorted(inputs.keys() & paths.keys())
         packed = map_cases(pack, {case_id: case_id for case_id in case_ids}, "Checking")
         refuse_faults(faults + packed.faults)
-        archive.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(archive) as file, zipfile.ZipFile(file, "w") as zipped:
+        with outputs.staging(archive.name, must_be_new=True) as file, zipfile.ZipFile(file, "w") as zipped:
             for path in sorted(Path(staged).iterdir()):
                 zipped.write(path, path.name)
     notes = _notes(packed.results, edition)
@@ -76,13 +82,11 @@ def write_submission(
     return Submission(edition, case_ids, sorted(set(map(str, orders.values()))), notes)
 
 
-def _check_destination(archive: Path, sources: tuple[Path, ...], overwrite: bool) -> None:
+def _check_destination(archive: Path, sources: tuple[Path, ...]) -> None:
     if archive.suffix.lower() != ".zip" or archive.is_dir():
         raise InputError(f"--out must name a .zip file, not {archive}.")
     if any(archive.resolve() == source.resolve() for source in sources):
         raise InputError(f"{archive} is an input. Choose another --out.")
-    if archive.exists() and not overwrite:
-        raise InputError(f"{archive} already exists. Choose another --out, or pass --overwrite.")
 
 
 def _edition_of(inputs: dict[str, CaseFiles], predictions: dict[str, Path], cases: Path) -> Edition:
@@ -115,14 +119,21 @@ def _pack(
     target: Path,
 ) -> _Packed:
     (scan,) = read_volumes(case, list(case.images)[:1]).values()
-    predicted = read_labels(prediction)
+    if order.written and order.written.labels.keys() != edition.labels.keys():
+        raise InputError(
+            f"{prediction} was written in the labels of edition {order.written.name}, whose tissues are not "
+            f"those of {edition.name}. Predict with --edition {edition.name}."
+        )
+    predicted = read_labels(prediction).as_image()
+    if not voxel_for_voxel:
+        predicted = turned(predicted, scan.as_image().orientation)
     if mismatch := shape_mismatch(predicted, scan):
         raise InputError(mismatch)
     if not voxel_for_voxel and (mismatch := affine_mismatch(predicted, scan)):
         raise InputError(f"{mismatch} If only the header is wrong, pass --voxel-for-voxel.")
-    voxels = to_edition(predicted.voxels, order.scheme_for(edition), edition, prediction)
+    voxels = to_edition(predicted.voxels[0], order.scheme_for(edition), edition, prediction)
     with target.open("wb") as file:
-        encode_volume(file, voxels, like=scan)  # 2023 compares the qform exactly
+        encode_volume(file, voxels, like=in_mm(scan.header))  # 2023 compares the qform exactly
     return _Packed(voxels.shape, not voxels.any())
 
 

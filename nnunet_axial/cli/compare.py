@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from nnunet_axial.cli.options import EditionOption, ScoringOption, TaskOption, ToleranceOption, WorkersOption
+from nnunet_axial.cli.options import (
+    EditionOption,
+    OverwriteOption,
+    PatientsOption,
+    ScoringOption,
+    TaskOption,
+    ToleranceOption,
+    WorkersOption,
+)
 from nnunet_axial.terminal import console, print_rows, some_of
 
 MAX_SETTINGS = 15
@@ -21,6 +29,8 @@ def compare(
     ] = None,
     common: Annotated[bool, typer.Option("--common", help="Use the cases that all the runs have.")] = False,
     overlays: Annotated[bool, typer.Option(help="Show slices of five cases in the page.")] = True,
+    patients: PatientsOption = None,
+    overwrite: OverwriteOption = False,
     tolerance: ToleranceOption = None,
     edition: EditionOption = None,
     scoring: ScoringOption = None,
@@ -33,12 +43,13 @@ def compare(
     from nnunet_axial.evaluation.comparison import compare_runs
     from nnunet_axial.evaluation.report import report_paths, write_report
 
-    report_paths(out)
+    report_paths(out, overwrite)
     comparison = compare_runs(
         runs,
         names=name or (),
         metrics=metric or (),
         common=common,
+        patients=patients,
         tolerance=tolerance,
         edition=edition,
         scoring=scoring,
@@ -46,7 +57,7 @@ def compare(
         count_parameters=_count_parameters,
         workers=workers,
     )
-    paths = write_report(comparison, out, overlays=overlays)
+    paths = write_report(comparison, out, overlays=overlays, overwrite=overwrite)
 
     console.print(describe_choice(comparison.convention))
     console.print(findings.basis(comparison))

@@ -13,6 +13,7 @@ from nnunet_axial.cli.options import (
     MirroringOption,
     ModelsOption,
     PostprocessingOption,
+    UnfamiliarOption,
     WrittenEditionOption,
 )
 from nnunet_axial.terminal import console
@@ -27,6 +28,7 @@ def container(
     mirroring: MirroringOption = True,
     edition: WrittenEditionOption = None,
     postprocessing: PostprocessingOption = True,
+    allow_unfamiliar: UnfamiliarOption = False,
 ) -> None:
     """Write a folder that builds into a BraTS challenge container, which predicts /input into /output."""
     from nnunet_axial.export.container import write_container
@@ -40,6 +42,7 @@ def container(
         mirroring=mirroring,
         fast=fast,
         postprocessing=postprocessing,
+        allow_unfamiliar=allow_unfamiliar,
     )
     for run, loaded in zip(predictor.runs, predictor.models, strict=True):
         console.print(f"Model: {run.path} ({', '.join(path.parent.name for path in loaded.checkpoints)})")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from nnunet_axial.cli.options import EditionOption, WorkersOption
+from nnunet_axial.cli.options import EditionOption, PatientsOption, WorkersOption
 from nnunet_axial.errors import refuse_faults
 from nnunet_axial.terminal import console, some_of
 
@@ -35,6 +35,7 @@ def convert(
         typer.Option(help="Five folds, or one split of the patients into training, validation and test."),
     ] = "5-fold",
     name: Annotated[str | None, typer.Option(help="The NAME in DatasetID_NAME.")] = None,
+    patients: PatientsOption = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace this id's raw and preprocessed data.")
     ] = False,
@@ -52,12 +53,13 @@ def convert(
         target=target,
         split=split,
         name=name,
+        patients=patients,
         overwrite=overwrite,
         dry_run=dry_run,
         workers=workers,
     )
     console.print(describe_choice(conversion.convention))
-    _show_survey(conversion.survey)
+    _show_survey(conversion.survey, len(conversion.patients))
     if conversion.folder:
         _show_outcome(conversion, conversion.folder, dataset_id)
         return
@@ -66,12 +68,12 @@ def convert(
     console.print("Next: the same command without --dry-run" + ("" if dataset_id else ", with --id NUMBER"))
 
 
-def _show_survey(survey: "Survey") -> None:
+def _show_survey(survey: "Survey", patients: int) -> None:
     for note in survey.notes:
         console.print(note)
     volumes = [case.volumes_ml for case in survey.cases if case.volumes_ml is not None]
     console.print(f"Cases: {len(survey.cases)} ({len(volumes)} labelled)")
-    console.print(f"Patients with labels: {len(survey.patients)}")
+    console.print(f"Patients with labels: {patients}")
     for label in dict.fromkeys(label for case in volumes for label in case):
         present = [case[label] for case in volumes if case.get(label)]
         sizes = f", median {median(present):.1f} mL, largest {max(present):.1f} mL" if present else ""
@@ -82,7 +84,7 @@ def _show_survey(survey: "Survey") -> None:
             console.print(f"  {' = '.join(case_ids)}")
         if len(survey.same_scans) > MAX_LISTED:
             console.print(f"  and {len(survey.same_scans) - MAX_LISTED} more; dataset.json lists them all")
-    if 0 < len(survey.patients) < 5:
+    if 0 < patients < 5:
         console.print("There are too few patients for five folds.")
 
 
@@ -90,7 +92,7 @@ def _show_outcome(conversion: "Conversion", folder: Path, dataset_id: int | None
     console.print(f"Wrote {folder}")
     if unlabelled := [case.id for case in conversion.survey.cases if case.volumes_ml is None]:
         console.print(f"  without a label file, so in imagesTs: {some_of(unlabelled)}")
-    if not conversion.survey.patients:
+    if not conversion.patients:
         console.print("There is nothing to train on.")
         console.print(
             f"Next: nnunet-axial predict {shlex.quote(str(folder / 'imagesTs'))} OUTPUT --model RUN"
@@ -111,6 +113,6 @@ def _describe_folds(conversion: "Conversion") -> str:
         return "no folds: train fold `all`"
     if conversion.keeps_folds:
         return f"{len(folds)} folds, kept from the dataset that it replaced"
-    if any(len(cases) > 1 for cases in conversion.survey.patients):
+    if any(len(cases) > 1 for cases in conversion.patients):
         return f"{len(folds)} folds, grouped by patient"
-    return f"{len(folds)} folds by case, since no two ids show one patient"
+    return f"{len(folds)} folds by case, since no two ids show one patient; if some are, pass --patients"

@@ -69,9 +69,11 @@ def _save_overlay(folder: Path, case: str) -> None:
     from nnunet_axial.brats.editions import edition_named
     from nnunet_axial.data.nifti import read_labels, read_volume
     from nnunet_axial.evaluation.overlays import save_overlay
+    from nnunet_axial.outputs import Outputs
 
     scan = read_volume(folder / "unseen" / case / f"{case}_flair.nii.gz").as_image()
     reference = read_labels(folder / "unseen" / case / f"{case}_seg.nii.gz").voxels
     predicted = read_labels(folder / "predictions" / f"{case}.nii.gz").voxels
     legend = {value: KEYS[tissue] for tissue, value in edition_named("2021").labels.items()}
-    save_overlay(folder / "overlay.png", scan, reference, {"AABTS-Net": predicted}, legend, "FLAIR")
+    with Outputs(folder, overwrite=True).staging("overlay.png") as path:
+        save_overlay(path, scan, reference, {"AABTS-Net": predicted}, legend, "FLAIR")

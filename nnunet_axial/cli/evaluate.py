@@ -2,13 +2,16 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from nnunet_axial.cli.options import (
     EditionOption,
+    IncludeSeenOption,
     LabelsOption,
+    OverwriteOption,
+    PatientsOption,
     ScoringOption,
     TaskOption,
     ToleranceOption,
@@ -34,6 +37,12 @@ def evaluate(
     scoring: ScoringOption = None,
     task: TaskOption = None,
     labels: LabelsOption = None,
+    reference_labels: Annotated[
+        Literal["nnunet", "edition"] | None, typer.Option(help="The same for the references.")
+    ] = None,
+    patients: PatientsOption = None,
+    include_seen: IncludeSeenOption = False,
+    overwrite: OverwriteOption = False,
     ignore_affine: Annotated[
         bool, typer.Option("--ignore-affine", help="Compare voxel for voxel, with the reference's spacing.")
     ] = False,
@@ -45,9 +54,9 @@ def evaluate(
     """Score predictions: as nnU-Net does, with distances, or for BraTS by the official rules."""
     from nnunet_axial.conventions import describe_choice
     from nnunet_axial.evaluation.evaluate import evaluate_folders
-    from nnunet_axial.evaluation.tables import companion_of, prepare_table, write_table
+    from nnunet_axial.evaluation.tables import claim_table, companion_of, write_table
 
-    prepare_table(out)
+    claim_table(out, overwrite)
     result = evaluate_folders(
         predictions,
         references,
@@ -56,12 +65,14 @@ def evaluate(
         scoring=scoring,
         task=task,
         labels=labels,
+        reference_labels=reference_labels,
+        patients=patients,
         ignore_affine=ignore_affine,
         only_predicted=only_predicted,
         keep_going=True,
         workers=workers,
     )
-    write_table(result.table, out)
+    write_table(result.table, out, overwrite=overwrite)
 
     console.print(describe_choice(result.convention))
     if result.scoring.edition:
@@ -69,7 +80,11 @@ def evaluate(
     console.print(f"Scoring: {result.scoring.describe()}")
     console.print(f"Predictions: {'; '.join(result.prediction_orders)}")
     console.print(f"References: {'; '.join(result.reference_orders)}")
-    _show_summary(result.table)
+    seen = set(result.table.seen)
+    if counted := [case for case in result.table.scores if include_seen or case not in seen]:
+        _show_summary(result.table, counted)
+    if seen:
+        console.print(describe_seen(seen, include_seen))
     for note in result.notes:
         console.print(note)
     if missing := result.table.missing:
@@ -82,7 +97,7 @@ def evaluate(
     )
 
 
-def _show_summary(table: "ScoreTable") -> None:
+def _show_summary(table: "ScoreTable", cases: list[str]) -> None:
     from nnunet_axial.scoring.metrics import METRICS
 
     regions = list(dict.fromkeys(region for region, _ in table.columns))
@@ -92,13 +107,13 @@ def _show_summary(table: "ScoreTable") -> None:
     for metric in metrics:
         if not has_many or metric in SHOWN_FOR_MANY:
             name = f"{metric} ({table.unit})" if METRICS[metric].kind == "distance" else metric
-            rows.append([name, *_summaries(table, metric, regions)])
-    count = len(table.scores)
+            rows.append([name, *_summaries(table, cases, metric, regions)])
+    count = len(cases)
     console.print(f"\nMean (median) of {count} {'case' if count == 1 else 'cases'}")
     print_rows([list(column) for column in zip(*rows, strict=True)] if has_many else rows)
 
 
-def _summaries(table: "ScoreTable", metric: str, regions: list[str]) -> list[str]:
+def _summaries(table: "ScoreTable", cases: list[str], metric: str, regions: list[str]) -> list[str]:
     """For each region, and then the mean of their means, which is nnU-Net's `foreground_mean`."""
     import numpy as np
 
@@ -106,7 +121,15 @@ def _summaries(table: "ScoreTable", metric: str, regions: list[str]) -> list[str
     from nnunet_axial.scoring.metrics import METRICS
 
     text = METRICS[metric].format
-    by_region = table.values(list(table.scores), [(region, metric) for region in regions]).T
+    by_region = table.values(cases, [(region, metric) for region in regions]).T
     cells = [f"{text(mean(values))} ({text(median(values))})" for values in by_region]
     overall = mean(np.array([mean(values) for values in by_region]))
     return [*cells, text(overall)] if len(regions) > 1 else cells
+
+
+def describe_seen(seen: set[str], are_counted: bool) -> str:
+    effect = "flatter the means" if are_counted else "are left out of the means; --include-seen counts them"
+    return (
+        f"The model was trained on the patients of {len(seen)} case(s): {some_of(sorted(seen))}. "
+        f"They are marked in the table, and {effect}."
+    )

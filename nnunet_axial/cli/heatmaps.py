@@ -5,7 +5,14 @@ from typing import Annotated
 
 import typer
 
-from nnunet_axial.cli.options import CheckpointOption, DeviceOption, EditionOption, ModelOption
+from nnunet_axial.cli.options import (
+    CheckpointOption,
+    DeviceOption,
+    EditionOption,
+    ModelOption,
+    OverwriteOption,
+    UnfamiliarOption,
+)
 from nnunet_axial.terminal import console
 
 
@@ -17,6 +24,8 @@ def heatmaps(
     fold: Annotated[str | None, typer.Option(help="Default: the first.")] = None,
     checkpoint: CheckpointOption = "final",
     edition: EditionOption = None,
+    allow_unfamiliar: UnfamiliarOption = False,
+    overwrite: OverwriteOption = False,
     device: DeviceOption = None,
 ) -> None:
     """Draw the input and output of each attention module, on the slice with the most foreground."""
@@ -24,12 +33,14 @@ def heatmaps(
     from nnunet_axial.conventions import describe_choice
     from nnunet_axial.data.run_folders import RunFolder
     from nnunet_axial.inference.predictor import Predictor
-    from nnunet_axial.outputs import prepare_output
+    from nnunet_axial.outputs import Outputs
 
-    prepare_output(out, "PNG")
+    Outputs(out.parent, overwrite).claim(out.name)
     folds = [fold or RunFolder.open(model).first_fold(checkpoint)]
-    predictor = Predictor(model, folds=folds, checkpoint=checkpoint, device=device)
+    predictor = Predictor(
+        model, folds=folds, checkpoint=checkpoint, device=device, allow_unfamiliar=allow_unfamiliar
+    )
     found = heat_maps(predictor, case, case_id, edition)
-    save_heat_maps(out, found)
+    save_heat_maps(out, found, overwrite)
     console.print(describe_choice(found.convention))
     console.print(f"Wrote {out}, with {len(found.maps)} attention module(s)\nNext: open it")

@@ -7,6 +7,7 @@ from importlib import import_module
 import typer
 
 from nnunet_axial.errors import InputError
+from nnunet_axial.stopping import exit_on_sigterm
 from nnunet_axial.terminal import error_console
 
 COMMANDS = (
@@ -30,7 +31,13 @@ def main() -> None:
     # Child processes would import from the working folder, where a user's script may have a library's name.
     os.environ["PYTHONSAFEPATH"] = "1"
     try:
-        app()
+        with exit_on_sigterm():
+            app()
     except (InputError, OSError) as error:
         error_console.print(f"Error: {error}")
+        sys.exit(1)
+    except MemoryError:
+        error_console.print(
+            "Error: the memory ran out. Free some, or where a command has --workers, lower it."
+        )
         sys.exit(1)

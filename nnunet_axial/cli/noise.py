@@ -6,16 +6,21 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nnunet_axial.cli.evaluate import describe_seen
 from nnunet_axial.cli.options import (
     CheckpointOption,
     DeviceOption,
     EditionOption,
     FoldsOption,
+    IncludeSeenOption,
     MirroringOption,
     ModelOption,
+    OverwriteOption,
+    PatientsOption,
+    UnfamiliarOption,
 )
 from nnunet_axial.errors import refuse_faults
-from nnunet_axial.terminal import console, print_rows, some_of
+from nnunet_axial.terminal import console, print_rows
 
 if TYPE_CHECKING:
     from nnunet_axial.analysis.noise import NoisyDice
@@ -33,26 +38,40 @@ def noise(
     checkpoint: CheckpointOption = "final",
     mirroring: MirroringOption = True,
     edition: EditionOption = None,
+    patients: PatientsOption = None,
+    include_seen: IncludeSeenOption = False,
+    allow_unfamiliar: UnfamiliarOption = False,
+    overwrite: OverwriteOption = False,
     device: DeviceOption = None,
 ) -> None:
     """Measure how much Dice a model loses to added Gaussian noise."""
     from nnunet_axial.analysis.noise import NoisyDice, dice_under_noise
     from nnunet_axial.conventions import describe_choice
+    from nnunet_axial.evaluation.tables import marked_rows
     from nnunet_axial.inference.predictor import Predictor
-    from nnunet_axial.outputs import csv_text, prepare_output, write_text
+    from nnunet_axial.outputs import Outputs, csv_text
 
+    outputs = Outputs(out.parent, overwrite)
+    outputs.claim(out.name)
+    predictor = Predictor(
+        model,
+        folds=fold or (),
+        checkpoint=checkpoint,
+        device=device,
+        mirroring=mirroring,
+        allow_unfamiliar=allow_unfamiliar,
+    )
+    sigmas = sorted({0.0, *(sigma or (0.25, 0.5))})
+    study = dice_under_noise(predictor, cases, sigmas, edition, seed, patients)
     header = [field.name for field in fields(NoisyDice)]
-    prepare_output(out, ",".join(header))
-    predictor = Predictor(model, folds=fold or (), checkpoint=checkpoint, device=device, mirroring=mirroring)
-    study = dice_under_noise(predictor, cases, sorted({0.0, *(sigma or (0.25, 0.5))}), edition, seed)
-    write_text(out, csv_text([header, *map(astuple, study.scores)]))
+    outputs.write_texts({out.name: csv_text(marked_rows(header, map(astuple, study.scores), study.seen))})
 
-    case_ids = {score.case for score in study.scores}
     console.print(describe_choice(study.convention))
-    console.print(f"Mean Dice (and its change) of {len(case_ids)} case(s)")
-    _show_means(study.scores)
-    if seen := sorted(case_ids & predictor.models[0].training_cases):
-        console.print(f"These flatter the model, which was trained on {some_of(seen)}.")
+    if counted := [score for score in study.scores if include_seen or score.case not in study.seen]:
+        console.print(f"Mean Dice (and its change) of {len({score.case for score in counted})} case(s)")
+        _show_means(counted)
+    if study.seen:
+        console.print(describe_seen(study.seen, include_seen))
     console.print(f"Wrote {out}")
     refuse_faults(study.faults, "Those cases are not in the table or the means.")
     console.print("Next: the same command with another --model")

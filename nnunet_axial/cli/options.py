@@ -45,3 +45,15 @@ LabelsOption = Annotated[
     Literal["nnunet", "edition"] | None,
     typer.Option(help="BraTS predictions' label order, where their folder does not show it."),
 ]
+PatientsOption = Annotated[
+    Path | None, typer.Option(help="A CSV file with the columns case and patient, for ids that do not tell.")
+]
+OverwriteOption = Annotated[
+    bool, typer.Option("--overwrite", help="Move aside a file that we did not write, or that was edited.")
+]
+IncludeSeenOption = Annotated[
+    bool, typer.Option("--include-seen", help="Count patients that the model trained on in the means.")
+]
+UnfamiliarOption = Annotated[
+    bool, typer.Option("--allow-unfamiliar", help="Predict scans that are unlike the model's training data.")
+]

@@ -14,11 +14,14 @@ from nnunet_axial.cli.options import (
     FoldsOption,
     MirroringOption,
     ModelsOption,
+    OverwriteOption,
+    PatientsOption,
     PostprocessingOption,
+    UnfamiliarOption,
     WrittenEditionOption,
 )
 from nnunet_axial.errors import refuse_faults
-from nnunet_axial.terminal import console
+from nnunet_axial.terminal import console, some_of
 
 if TYPE_CHECKING:
     from nnunet_axial.inference.predictor import Labelling, Sizes
@@ -42,9 +45,9 @@ def predict(
     edition: WrittenEditionOption = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Save them as .npz too.")] = False,
     postprocessing: PostprocessingOption = True,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace other programs' predictions.")
-    ] = False,
+    allow_unfamiliar: UnfamiliarOption = False,
+    patients: PatientsOption = None,
+    overwrite: OverwriteOption = False,
     device: DeviceOption = None,
 ) -> None:
     """Segment cases with our models or stock nnU-Net's."""
@@ -64,6 +67,7 @@ def predict(
         mirroring=mirroring,
         fast=fast,
         postprocessing=postprocessing,
+        allow_unfamiliar=allow_unfamiliar,
     )
     for stage in (stage for loaded in predictor.models for stage in loaded.stages):
         folds = ", ".join(path.parent.name for path in stage.checkpoints)
@@ -74,6 +78,7 @@ def predict(
         output,
         edition=edition,
         probabilities=probabilities,
+        patients=patients,
         overwrite=overwrite,
         on_start=_show_labelling,
         on_case=_show_case,
@@ -82,6 +87,10 @@ def predict(
         skipped = f" ({len(report.skipped)} already done)" if report.skipped else ""
         console.print(f"Wrote {len(report.sizes)} predictions{skipped} and {VOLUMES} to {output}")
         console.print(f"Labels: {report.describe_labels()}")
+    if report.turned:
+        console.print(f"Turned to the training scans' orientation and back: {some_of(sorted(report.turned))}")
+    if report.seen:
+        console.print(f"The model was trained on the patients of: {some_of(report.seen)}")
     refuse_faults(report.faults, "Those cases were not predicted.")
     console.print(f"Next: nnunet-axial evaluate {shlex.quote(str(output))} REFERENCES --out scores.csv")
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nnunet_axial.cli.options import DeviceOption, FoldsOption
+from nnunet_axial.cli.options import DeviceOption, FoldsOption, PatientsOption
 from nnunet_axial.terminal import console
 
 
@@ -25,6 +25,7 @@ def train(
     tag: Annotated[str | None, typer.Option(help="Added to each run's name, to keep it apart.")] = None,
     configuration: Annotated[str | None, typer.Option(help="Build on this, not on 3d_fullres or 2d.")] = None,
     plans: Annotated[str, typer.Option(help="Such as nnUNetResEncUNetMPlans.")] = "nnUNetPlans",
+    patients: PatientsOption = None,
     npz: Annotated[bool, typer.Option("--npz", help="Keep the validation's probabilities.")] = False,
     device: DeviceOption = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit the runs as a job array.")] = False,
@@ -47,6 +48,7 @@ def train(
         tag=tag,
         configuration=configuration,
         plans=plans,
+        patients=patients,
         npz=npz,
         device=device,
         slurm=sbatch if slurm else None,

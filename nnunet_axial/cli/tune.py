@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_axial.cli.options import EditionOption, ScoringOption, TaskOption, WorkersOption
+from nnunet_axial.cli.options import (
+    EditionOption,
+    OverwriteOption,
+    PatientsOption,
+    ScoringOption,
+    TaskOption,
+    WorkersOption,
+)
 from nnunet_axial.terminal import console, print_rows
 
 if TYPE_CHECKING:
@@ -18,16 +25,22 @@ def tune(
     edition: EditionOption = None,
     scoring: ScoringOption = None,
     task: TaskOption = None,
+    patients: PatientsOption = None,
+    overwrite: OverwriteOption = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the choice and save nothing.")] = False,
     workers: WorkersOption = None,
 ) -> None:
     """Choose post-processing for a model, keeping only what helps on held-out folds."""
     from nnunet_axial.conventions import describe_choice
-    from nnunet_axial.evaluation.postprocessing import save_rules
+    from nnunet_axial.data.run_folders import locate_run
+    from nnunet_axial.evaluation.postprocessing import RULES_FILE, save_rules
     from nnunet_axial.evaluation.tuning import tune_run
+    from nnunet_axial.outputs import Outputs
     from nnunet_axial.scoring.metrics import METRICS
 
-    result = tune_run(run, edition=edition, scoring=scoring, task=task, workers=workers)
+    if not dry_run:
+        Outputs(locate_run(run), overwrite).claim(RULES_FILE)
+    result = tune_run(run, patients=patients, edition=edition, scoring=scoring, task=task, workers=workers)
     console.print(describe_choice(result.convention))
     console.print(f"Scoring: {result.scoring.describe()}")
     console.print(f"{METRICS[result.metric].title} of {len(result.before)} cases in {result.folds} folds")
@@ -46,7 +59,7 @@ def tune(
     if dry_run:
         console.print("Nothing was written.\nNext: the same command without --dry-run")
         return
-    console.print(f"Wrote {save_rules(result.rules, result.folder)}")
+    console.print(f"Wrote {save_rules(result.rules, result.folder, overwrite=overwrite)}")
     console.print(f"Next: nnunet-axial predict INPUT OUTPUT --model {shlex.quote(str(run))}")
 
 

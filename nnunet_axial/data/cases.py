@@ -6,7 +6,6 @@ from pathlib import Path
 from nnunet_axial.data.schemes import Scheme
 
 LABEL_FOLDERS = ("labels", "labelsTr", "labelsTs", "gt_segmentations")
-RECORDS = ".nnunet-axial"  # the folder in which we note what we wrote beside it
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +13,6 @@ class Case:
     id: str
     images: tuple[Path, ...]  # in channel order; one file may hold several channels
     labels: Path | None
-    patient: str
     scheme: Scheme  # the values in which this case is scored and written
 
 

@@ -15,7 +15,7 @@ from nnunet_axial.data.parallel import by_id, map_cases
 from nnunet_axial.data.schemes import Scheme, read_scheme
 from nnunet_axial.data.sources import stem_of
 from nnunet_axial.data.staging import write_case
-from nnunet_axial.data.surveys import CaseSummary, Survey, fingerprints_of, label_volumes_ml
+from nnunet_axial.data.surveys import CaseSummary, Survey, label_volumes_ml, summarise
 from nnunet_axial.errors import InputError
 from nnunet_axial.storage import read_mapping, version_stamp
 from nnunet_axial.terminal import some_of
@@ -39,9 +39,10 @@ def convert_cases(description: Description, staged: Path | None, workers: int | 
             if unknown := sorted(counts.keys() - scheme.labels.keys()):
                 raise InputError(f"{case.labels} holds label {unknown[0]}, which dataset.json does not list.")
             labels, volumes_ml = volume.voxels, label_volumes_ml(counts, scans[0], scheme)
+        summary = summarise(case.id, scans, volumes_ml)
         if staged:
             write_case(staged, case.id, scans, labels)
-        return CaseSummary(case.id, volumes_ml, fingerprints_of(scan.voxels for scan in scans))
+        return summary
 
     outcomes = map_cases(visit, by_id(cases), "Converting" if staged else "Checking", workers)
     notes = [f"Channels: {', '.join(scheme.modalities)}"]
@@ -51,9 +52,7 @@ def convert_cases(description: Description, staged: Path | None, workers: int | 
             f"the Decathlon pairs them voxel for voxel: {some_of(sorted(moved_labels))}."
         )
     content = {**description.content, DATASET_KEY: version_stamp()}
-    return Survey(
-        _name_of(description), content, list(outcomes.results.values()), outcomes.faults, notes, str
-    )
+    return Survey(_name_of(description), content, list(outcomes.results.values()), outcomes.faults, notes)
 
 
 def _cases_of(path: Path, scheme: Scheme) -> list[Case]:
@@ -71,11 +70,11 @@ def _cases_of(path: Path, scheme: Scheme) -> list[Case]:
     for case_id in sorted(listed | images.keys() | labels.keys()):
         image = images.get(case_id, path.parent / "imagesTr" / f"{case_id}.nii.gz")
         reference = labels.get(case_id, path.parent / "labelsTr" / f"{case_id}.nii.gz")
-        cases.append(Case(case_id, (image,), reference, case_id, scheme))
+        cases.append(Case(case_id, (image,), reference, scheme))
     for case_id, image in files_in("imagesTs").items():
         if case_id in images:
             raise InputError(f"{case_id} is in both imagesTr and imagesTs of {path.parent}.")
-        cases.append(Case(case_id, (image,), None, case_id, scheme))
+        cases.append(Case(case_id, (image,), None, scheme))
     return cases
 
 

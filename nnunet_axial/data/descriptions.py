@@ -11,6 +11,7 @@ from nnunet_axial.errors import InputError
 from nnunet_axial.storage import check_format, read_mapping
 
 DATASET_KEY = "nnunet_axial"  # ours, in dataset.json
+CASE_KEYS = ("same_scans", "patients")
 DATASET_FOLDERS = (*LABEL_FOLDERS[1:], "imagesTr", "imagesTs")
 
 
@@ -36,6 +37,13 @@ class Description:
     def file_ending(self) -> str:
         return self.content.get("file_ending", ".nii.gz")
 
+    def without_cases(self) -> dict[str, Any]:
+        """The content, for a copy that leaves the dataset and so must not name its patients."""
+        content = {key: value for key, value in self.content.items() if key != "dataset"}
+        if self.ours:
+            content[DATASET_KEY] = {key: value for key, value in self.ours.items() if key not in CASE_KEYS}
+        return content
+
     def listed_cases(self) -> dict[str, ListedCase]:
         """Those under the `dataset` key, with which a dataset names files that lie anywhere."""
 
@@ -54,10 +62,18 @@ class Description:
 def read_description(path: Path, place: str = "") -> Description:
     content = read_mapping(path)
     check_format(content.get(DATASET_KEY, {}), path)
+    _check_patients(content.get(DATASET_KEY, {}), path)
     if _is_decathlon(content):
         return Description(path, _from_decathlon(content, path), {}, place, is_decathlon=True)
     plans_path = path.with_name("plans.json")
     return Description(path, content, read_mapping(plans_path) if plans_path.is_file() else {}, place)
+
+
+def _check_patients(ours: Mapping[str, Any], path: Path) -> None:
+    table, same_scans = ours.get("patients", {}), ours.get("same_scans", [])
+    is_table = isinstance(table, dict) and all(isinstance(name, str) for name in table.values())
+    if not (is_table and isinstance(same_scans, list) and all(isinstance(ids, list) for ids in same_scans)):
+        raise InputError(f"{path}: `patients` must give each case a name, and `same_scans` be lists of ids.")
 
 
 def _is_decathlon(content: Mapping[str, Any]) -> bool:

@@ -27,6 +27,8 @@ class Image:
     affine: np.ndarray | None = None  # from voxels to RAS
     geometry: Any = None  # whatever its writer needs
     path: Path = Path()
+    orientation: str | None = None  # such as LPS, if its file states one
+    mm_per_stored_unit: float = 1.0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,7 +71,7 @@ def shape_mismatch(image: Grid, reference: Grid) -> str | None:
 def affine_mismatch(image: Grid, reference: Grid) -> str | None:
     if image.affine is None or reference.affine is None:
         return None
-    if np.allclose(image.affine, reference.affine, rtol=0, atol=GEOMETRY_TOLERANCE_MM):
+    if np.allclose(image.affine, reference.affine, rtol=1e-6, atol=GEOMETRY_TOLERANCE_MM):
         return None
     ours, theirs = _rounded(image.affine), _rounded(reference.affine)
     return f"{image.path} has the affine {ours}, but {reference.path.name} has {theirs}."

@@ -7,16 +7,20 @@ import numpy as np
 from nnunet_axial.errors import InputError
 
 MAX_LABEL = 2**15 - 1  # nnU-Net keeps labels as int16
+SCALING_ERROR = 0.02  # nibabel stores floats as scaled integers, and so turns 2 into 2.00003
 
 
 def as_labels(voxels: np.ndarray, holder: object) -> np.ndarray:
     """As uint8 where that holds them and else as uint16, whatever type they were stored in."""
     if voxels.dtype == np.uint8:
         return voxels
-    label_type = np.uint8 if voxels.max() <= 255 else np.uint16
+    label_type = np.uint8 if voxels.max() < 255.5 else np.uint16
     with np.errstate(invalid="ignore"):
         labels = voxels.astype(label_type)
-    if (wrong := labels != voxels).any():
+        if (labels == voxels).all():
+            return labels
+        labels = np.rint(voxels).astype(label_type)
+    if (wrong := np.abs(labels - voxels.astype(float)) > SCALING_ERROR).any():
         raise InputError(
             f"{holder} holds {voxels[wrong][0]:g}, but labels are whole numbers from 0 to 65,535."
         )

@@ -5,13 +5,15 @@ from collections.abc import Collection, Iterable
 from glob import escape
 from pathlib import Path
 
-from nnunet_axial.data.cases import LABEL_FOLDERS, RECORDS, Case, FoundCases, LabelFiles
+from nnunet_axial.data.cases import LABEL_FOLDERS, Case, FoundCases, LabelFiles
 from nnunet_axial.data.descriptions import ListedCase, read_description
+from nnunet_axial.data.records import has_records
 from nnunet_axial.data.schemes import Scheme
-from nnunet_axial.data.sources import Source, ending_of, split_channel, stem_of
+from nnunet_axial.data.sources import PICTURE_ENDINGS, Source, ending_of, split_channel, stem_of
 from nnunet_axial.errors import InputError
 
 Channels = dict[int | None, list[Path]]  # by number; under None, files that have none
+REFERENCE, PREDICTION = "label file", "prediction"
 COLOUR_CHANNELS = (1, 3, 4)  # what one picture can hold
 
 
@@ -25,8 +27,8 @@ def listed_cases(source: Source) -> dict[str, ListedCase]:
 def find_cases(source: Source, scheme: Scheme, endings: Collection[str]) -> FoundCases:
     """`<id>_0000` files, at any depth. A file without a number is a whole case."""
     if listed := listed_cases(source):
-        return FoundCases([Case(name, c.images, c.labels, name, scheme) for name, c in listed.items()])
-    written = {folder for folder in source.folders if (folder / RECORDS).is_dir() and folder != source.path}
+        return FoundCases([Case(name, c.images, c.labels, scheme) for name, c in listed.items()])
+    written = {folder for folder in source.folders if has_records(folder) and folder != source.path}
     by_case: dict[str, Channels] = defaultdict(lambda: defaultdict(list))
     for path in _with_other_channels(source):
         is_scan = path.parent.name not in LABEL_FOLDERS and path.parent not in written
@@ -44,7 +46,7 @@ def find_cases(source: Source, scheme: Scheme, endings: Collection[str]) -> Foun
         except InputError as error:
             found.faults.append(f"{case_id}: {error}")
         else:
-            found.cases.append(Case(case_id, images, _labels_of(case_id, images[0]), case_id, scheme))
+            found.cases.append(Case(case_id, images, _labels_of(case_id, images[0]), scheme))
     return found
 
 
@@ -65,7 +67,9 @@ def _in_channel_order(channels: Channels, scheme: Scheme) -> tuple[Path, ...]:
         if len(paths) > 1:
             raise InputError(f"it occurs twice, as {paths[0]} and as {paths[1]}.")
     # A picture may hold several channels, so they are counted again once it is read.
-    may_be_whole = any(len(groups) * count == len(scheme.modalities) for count in COLOUR_CHANNELS)
+    may_be_whole = not numbers or any(
+        len(groups) * count == len(scheme.modalities) for count in COLOUR_CHANNELS
+    )
     if numbers != list(range(len(numbers))) or not may_be_whole:
         have = ", ".join(paths[0].name for paths in groups)
         raise InputError(f"{groups[0][0].parent} has {have}, but needs {describe_channels(scheme)}.")
@@ -85,10 +89,15 @@ def _labels_of(case_id: str, image: Path) -> Path | None:
 
 
 def find_label_files(source: Source, kind: str, endings: Collection[str] | None = None) -> LabelFiles:
-    """`<id>` files, at any depth. `kind` is what to call one."""
-    if listed := listed_cases(source):
-        return LabelFiles({case_id: case.labels for case_id, case in listed.items()})
+    """`<id>` files, at any depth. `kind` is REFERENCE or PREDICTION."""
+    listed = {case_id: case.labels for case_id, case in listed_cases(source).items()}
+    if listed and kind == REFERENCE:
+        return LabelFiles(listed)
     wanted = [path for path in source.files if endings is None or ending_of(path) in endings]
+    if endings is None:  # beside scans, a picture is no more than a preview
+        wanted = [path for path in wanted if ending_of(path) not in PICTURE_ENDINGS] or wanted
+    if kind == PREDICTION and any(folder.name.startswith("images") for folder in source.folders):
+        wanted = [path for path in wanted if path.parent.name not in LABEL_FOLDERS]  # the dataset's own
     by_case = defaultdict(list)
     for path in _without_scans(wanted):
         by_case[stem_of(path)].append(path)

@@ -1,6 +1,8 @@
 """NIfTI files, read with every voxel checked and written with their geometry kept exactly."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from gzip import BadGzipFile
 from pathlib import Path
@@ -12,17 +14,14 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.spatialimages import HeaderDataError
 from nibabel.volumeutils import apply_read_scaling
 
+from nnunet_axial.data import headers
 from nnunet_axial.data.images import MAX_VOXELS, Image, Spacing, describe_shape
 from nnunet_axial.data.labels import as_labels, count_labels
 from nnunet_axial.errors import InputError
 from nnunet_axial.storage import atomic_write
 
 MAX_HEADER_BYTES = 2**26
-HEADER_BYTES = 348
-GEOMETRY_FIELDS = (
-    "pixdim", "xyzt_units", "qform_code", "quatern_b", "quatern_c", "quatern_d",
-    "qoffset_x", "qoffset_y", "qoffset_z", "sform_code", "srow_x", "srow_y", "srow_z",
-)  # fmt: skip
+MAX_GZIP_RATIO = 1040  # deflate packs no tighter
 
 
 @dataclass(frozen=True)
@@ -33,71 +32,72 @@ class Volume:
     is_gzipped: bool
 
     @property
-    def affine(self) -> np.ndarray:
-        return self.header.get_best_affine()
-
-    @property
     def shape(self) -> tuple[int, ...]:
         return self.voxels.shape[:3]
 
     @property
+    def affine(self) -> np.ndarray:
+        return headers.affine_mm(self.header)
+
+    @property
     def spacing(self) -> Spacing:
-        x, y, z = (abs(float(size)) for size in self.header["pixdim"][1:4])
-        return x, y, z
+        return headers.spacing_mm(self.header)
 
     def as_image(self, voxels: np.ndarray | None = None) -> Image:
         """Its own voxels as one channel, or other (channel, x, y, z) voxels on its grid."""
-        voxels = self.voxels[None] if voxels is None else voxels
-        return Image(voxels, self.spacing, affine=self.affine, geometry=self.header, path=self.path)
+        return Image(
+            self.voxels[None] if voxels is None else voxels,
+            self.spacing,
+            is_2d=headers.is_2d(self.header),
+            affine=self.affine,
+            geometry=self.header,
+            path=self.path,
+            orientation=headers.orientation(self.header),
+            mm_per_stored_unit=headers.mm_per_unit(self.header),
+        )
 
 
-def read_volume(path: Path, *, dimensions: int | None = 3) -> Volume:
-    """With `dimensions` None, the voxels have as many axes as the file."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file:
-            is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
-            stream: Any = igzip.IGzipFile(fileobj=file) if is_gzipped else file
-            header = _parse_header(stream.read(HEADER_BYTES), path)
-            voxels = _read_voxels(stream, header, path, dimensions)
-            stream.read(MAX_HEADER_BYTES // 64)  # gzip checks its CRC only at the end of the stream
+            yield igzip.IGzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except EOFError as error:
         raise InputError(f"{path} is truncated. Download or copy it again.") from error
     except (isal_zlib.error, BadGzipFile) as error:  # type: ignore[misc]  # isal's stub has an instance
         raise InputError(f"{path} is damaged ({error}). Download or copy it again.") from error
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except (HeaderDataError, KeyError, ValueError) as error:
+    except (HeaderDataError, KeyError, ValueError, OverflowError) as error:
         raise InputError(f"{path} has a damaged NIfTI header: {error}.") from error
+    except MemoryError as error:
+        raise InputError(f"{path} does not fit in memory.") from error
+
+
+def read_header(path: Path) -> Nifti1Header:
+    with _opened(path) as stream:
+        return headers.parse(stream, path)
+
+
+def read_volume(path: Path, *, dimensions: int = 3, needs_spacing: bool = True) -> Volume:
+    """A 2-D image gets a depth of 1. Without `needs_spacing`, its two voxel sizes may disagree."""
+    with _opened(path) as stream:
+        is_gzipped = isinstance(stream, igzip.IGzipFile)
+        header = headers.parse(stream, path)
+        most_bytes = path.stat().st_size * (MAX_GZIP_RATIO if is_gzipped else 1)
+        voxels = _read_voxels(stream, header, path, dimensions, most_bytes)
+        stream.read(MAX_HEADER_BYTES // 64)  # gzip checks its CRC only at the end of the stream
+    if needs_spacing:
+        headers.check_spacing(header, path)
     if voxels.dtype.kind == "f" and (bad := voxels.size - np.count_nonzero(np.isfinite(voxels))):
         raise InputError(f"{path} has {bad} NaN or infinite voxels.")
     return Volume(voxels, header, path, is_gzipped)
 
 
-def _parse_header(start: bytes, path: Path) -> Nifti1Header:
-    if not start:
-        raise InputError(f"{path} is empty. Download or copy it again.")
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not a scan. Run `git lfs pull` in its repository.")
-    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
-        raise InputError(f"{path} is an HTML page, not a scan. The download probably needed a login.")
-    if start[:4] not in (HEADER_BYTES.to_bytes(4, "little"), HEADER_BYTES.to_bytes(4, "big")):
-        raise InputError(f"{path} is not a NIfTI-1 file.")
-    if len(start) < HEADER_BYTES:
-        raise EOFError
-    header = Nifti1Header(start, check=False)
-    if header["magic"] != b"n+1":
-        raise InputError(f"{path} is not a NIfTI-1 file.")
-    if header["pixdim"][0] != -1:
-        header["pixdim"][0] = 1  # the standard reads any other handedness as 1
-    sizes = header["pixdim"][1:4]
-    if not (np.isfinite(header.get_best_affine()).all() and np.isfinite(sizes).all() and sizes.all()):
-        raise ValueError("its voxel size or affine is zero or not a number")
-    return header
-
-
-def _read_voxels(stream: Any, header: Nifti1Header, path: Path, dimensions: int | None) -> np.ndarray:
-    shape = header.get_data_shape()
-    dimensions = dimensions or len(shape)
+def _read_voxels(
+    stream: Any, header: Nifti1Header, path: Path, dimensions: int, most_bytes: int
+) -> np.ndarray:
+    shape = headers.grid_shape(header) + header.get_data_shape()[3:]
     if any(size < 1 for size in shape) or math.prod(shape) > MAX_VOXELS:
         raise InputError(f"{path} claims {describe_shape(shape)} voxels; the limit is {MAX_VOXELS:,} in all.")
     if len(shape) < dimensions or math.prod(shape[dimensions:]) != 1:
@@ -105,9 +105,12 @@ def _read_voxels(stream: Any, header: Nifti1Header, path: Path, dimensions: int 
     dtype = header.get_data_dtype()
     if dtype.kind not in "iuf":
         raise InputError(f"{path} holds {dtype} voxels, not real numbers.")
-    if not HEADER_BYTES <= header["vox_offset"] <= MAX_HEADER_BYTES:
+    if not 0 <= header["vox_offset"] <= MAX_HEADER_BYTES:
         raise ValueError(f"its voxels start at byte {header['vox_offset']}")
-    stream.read(header.get_data_offset() - HEADER_BYTES)
+    if math.prod(shape) * dtype.itemsize > most_bytes:
+        raise EOFError
+    start = max(header.get_data_offset(), header.single_vox_offset)  # as the standard reads a smaller one
+    stream.read(start - header.sizeof_hdr)
     flat = np.empty(math.prod(shape), dtype)
     if stream.readinto(flat.view(np.uint8)) < flat.nbytes:
         raise EOFError
@@ -115,8 +118,8 @@ def _read_voxels(stream: Any, header: Nifti1Header, path: Path, dimensions: int 
     return flat.reshape(shape[:dimensions], order="F")
 
 
-def read_labels(path: Path) -> Volume:
-    volume = read_volume(path)
+def read_labels(path: Path, *, needs_spacing: bool = False) -> Volume:
+    volume = read_volume(path, needs_spacing=needs_spacing)
     return replace(volume, voxels=as_labels(volume.voxels, path))
 
 
@@ -128,30 +131,32 @@ def label_values_in(path: Path | None) -> list[int]:
         return []
 
 
-def same_geometry_fields(first: Nifti1Header, second: Nifti1Header) -> bool:
-    return all(np.array_equal(first[name], second[name]) for name in GEOMETRY_FIELDS)
-
-
-def encode_volume(file: IO[bytes], voxels: np.ndarray, like: Volume | Nifti1Header) -> None:
-    """Write a `.nii.gz` with the qform, sform and codes of `like`, and none of its free text."""
-    geometry = like.header if isinstance(like, Volume) else like
-    if voxels.shape[:3] != geometry.get_data_shape()[:3]:
-        raise ValueError(f"voxels of shape {voxels.shape} do not fit a grid of {geometry.get_data_shape()}")
-    header = Nifti1Header()
-    header.set_data_shape(voxels.shape)
-    header.set_data_dtype(voxels.dtype)
-    header.set_data_offset(HEADER_BYTES + 4)
-    for name in GEOMETRY_FIELDS:
-        header[name] = geometry[name]
+def encode_volume(
+    file: IO[bytes],
+    voxels: np.ndarray,
+    like: Volume | Nifti1Header,
+    *,
+    note: str = "",
+    compressed: bool = True,
+) -> None:
+    """Write NIfTI-1 with the qform, sform and codes of `like`. `note` takes the place of its free text."""
+    header = headers.for_voxels(voxels, like.header if isinstance(like, Volume) else like)
+    header["descrip"] = note.encode()
+    parts = (
+        header.binaryblock + bytes(4),
+        voxels.ravel(order="F").view(np.uint8).data,
+    )  # 4 zeros: no extensions
+    if not compressed:
+        file.writelines(parts)
+        return
     with igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as stream:
-        stream.write(header.binaryblock + bytes(4))  # four zero bytes: no extensions
-        stream.write(voxels.ravel(order="F").view(np.uint8))
+        stream.writelines(parts)
 
 
-def write_volume(path: Path, voxels: np.ndarray, like: Volume | Nifti1Header) -> None:
+def write_volume(path: Path, voxels: np.ndarray, like: Volume | Nifti1Header, note: str = "") -> None:
     with atomic_write(path) as file:
-        encode_volume(file, voxels, like)
+        encode_volume(file, voxels, like, note=note, compressed=path.suffix.lower() == ".gz")
 
 
-def write_labels(path: Path, labels: np.ndarray, like: Volume | Nifti1Header) -> None:
-    write_volume(path, as_labels(labels, path), like)
+def write_labels(path: Path, labels: np.ndarray, like: Volume | Nifti1Header, note: str = "") -> None:
+    write_volume(path, as_labels(labels, path), like, note)

@@ -1,10 +1,9 @@
-"""nnU-Net's readers and writers, with the checks that they leave out."""
+"""nnU-Net's readers and writers, for formats other than NIfTI, with the checks that they leave out."""
 
 import io
 import math
-from collections.abc import Sequence
 from contextlib import redirect_stderr
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,9 @@ from nnunetv2.imageio.reader_writer_registry import (
 )
 
 from nnunet_axial.data.descriptions import Description
-from nnunet_axial.data.images import FLAT_DEPTH, MAX_VOXELS, Image, describe_shape, grid_mismatches
-from nnunet_axial.data.labels import as_labels
-from nnunet_axial.data.nifti import read_volume
-from nnunet_axial.data.sources import NIFTI_ENDING, ending_of, split_channel
+from nnunet_axial.data.images import FLAT_DEPTH, MAX_VOXELS, Image, describe_shape
+from nnunet_axial.data.orientations import orientation_of
+from nnunet_axial.data.sources import ITK_ENDINGS, ending_of, split_channel
 from nnunet_axial.errors import InputError
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -32,6 +30,8 @@ class Reader:
     @classmethod
     def chosen_for(cls, description: Description | None, example: Path) -> "Reader":
         """The one that the plans name, or else the one that nnU-Net's planner would choose."""
+        if ending_of(example) in ITK_ENDINGS:  # never the one that reorients: a model turns its own input
+            return cls(recursive_find_reader_writer_by_name("SimpleITKIO"))
         if description and (name := description.plans.get("image_reader_writer")):
             try:
                 return cls(recursive_find_reader_writer_by_name(name))
@@ -46,31 +46,9 @@ class Reader:
         except RuntimeError as error:
             raise InputError(f"{example} cannot be read by any of nnU-Net's readers.") from error
 
-    def read(self, paths: Sequence[Path]) -> Image:
-        """The channels of all the files, once each is whole and all lie on one grid."""
-        images = [self._read_file(path) for path in paths]
-        if mismatches := grid_mismatches(images):
-            raise InputError(" ".join(mismatches))
-        if len(images) == 1:
-            return images[0]
-        stacked = np.concatenate([image.voxels.transpose(0, 3, 2, 1) for image in images])
-        return replace(images[0], voxels=stacked.transpose(0, 3, 2, 1))
-
-    def read_labels(self, path: Path) -> Image:
-        image = self._read_file(path, is_labels=True)
-        if len(image.voxels) > 1:
-            raise InputError(f"{path} has {len(image.voxels)} channels, but a label file has one.")
-        return replace(image, voxels=as_labels(image.voxels, path))
-
-    def write_labels(self, path: Path, labels: np.ndarray, like: Image) -> None:
+    def read(self, path: Path, is_labels: bool = False) -> Image:
         try:
-            self.kind().write_seg(labels.T, str(path), like.geometry)
-        except RuntimeError as error:
-            raise InputError(f"{path.name} cannot be written: {_cause(error)}") from error
-
-    def _read_file(self, path: Path, is_labels: bool = False) -> Image:
-        try:
-            _check_file(path)
+            _check_size(path)
             # For a stack of TIFFs the two differ in where they look for the spacing.
             if is_labels or split_channel(path)[1] is None:
                 array, properties = self.kind().read_seg(str(path))
@@ -84,19 +62,40 @@ class Reader:
             raise InputError(f"{path} has {bad} NaN or infinite voxels.")
         return _as_image(array, properties, path)
 
+    def write_labels(self, path: Path, labels: np.ndarray, like: Image) -> None:
+        properties = like.geometry if isinstance(like.geometry, dict) else _itk_properties(like)
+        try:
+            self.kind().write_seg(labels.T, str(path), properties)
+        except RuntimeError as error:
+            raise InputError(f"{path.name} cannot be written: {_cause(error)}") from error
 
-def _check_file(path: Path) -> None:
+
+def _itk_header(path: Path) -> SimpleITK.ImageFileReader:
+    header = SimpleITK.ImageFileReader()
+    header.SetFileName(str(path))
+    header.ReadImageInformation()
+    return header
+
+
+def itk_orientation(path: Path) -> str | None:
+    """From the header alone."""
+    try:
+        header = _itk_header(path)
+    except RuntimeError:
+        return None
+    stored = {
+        "spacing": header.GetSpacing(),
+        "origin": header.GetOrigin(),
+        "direction": header.GetDirection(),
+    }
+    return orientation_in({"sitk_stuff": stored})
+
+
+def _check_size(path: Path) -> None:
     if not path.stat().st_size:
         raise InputError(f"{path} is empty. Download or copy it again.")
-    if NIFTI_ENDING.search(path.name):
-        read_volume(path, dimensions=None)  # SimpleITK takes half a file without a word, and turns NaN into 0
-    elif ending_of(path) in (".nrrd", ".mha", ".gipl"):
-        header = SimpleITK.ImageFileReader()
-        header.SetFileName(str(path))
-        header.ReadImageInformation()
-        if math.prod(header.GetSize()) > MAX_VOXELS:
-            claim = describe_shape(header.GetSize())
-            raise InputError(f"{path} claims {claim} voxels; the limit is {MAX_VOXELS:,} in all.")
+    if ending_of(path) in ITK_ENDINGS and math.prod(size := _itk_header(path).GetSize()) > MAX_VOXELS:
+        raise InputError(f"{path} claims {describe_shape(size)} voxels; the limit is {MAX_VOXELS:,} in all.")
 
 
 def _cause(error: Exception) -> str:
@@ -111,17 +110,30 @@ def _as_image(array: np.ndarray, properties: dict[str, Any], path: Path) -> Imag
     if not all(0 < size < math.inf for size in (x, y, z)):
         raise InputError(f"{path} has voxels of size {describe_shape((x, y, z))}.")
     if len(properties.get("sitk_stuff", {}).get("spacing", ())) > 3:
-        raise InputError(f"{path} has four axes. Split it into channels, as `nnunet-axial convert` does.")
+        raise InputError(f"{path} has four axes. Save each channel as a file of its own.")
     is_2d = array.shape[1] == 1 and math.isclose(z, FLAT_DEPTH * max(x, y))
     spacing = (x, y, 1.0 if is_2d else z)
-    affine = _affine_of(properties)
-    has_unit = affine is not None or spacing != (1, 1, 1)
+    affine = _affine_in(properties)
     return Image(
-        array.transpose(0, 3, 2, 1), spacing, "mm" if has_unit else "px", is_2d, affine, properties, path
+        array.transpose(0, 3, 2, 1),
+        spacing,
+        unit="mm" if affine is not None or spacing != (1, 1, 1) else "px",
+        is_2d=is_2d,
+        affine=affine,
+        geometry=properties,
+        path=path,
+        orientation=orientation_in(properties),
     )
 
 
-def _affine_of(properties: dict[str, Any]) -> np.ndarray | None:
+def orientation_in(properties: dict[str, Any]) -> str | None:
+    """Of the array that one of nnU-Net's readers returned with these."""
+    affine = _affine_in(properties)
+    is_2d = len(properties.get("sitk_stuff", {}).get("spacing", ())) == 2
+    return None if affine is None or is_2d else orientation_of(affine)
+
+
+def _affine_in(properties: dict[str, Any]) -> np.ndarray | None:
     if stored := properties.get("nibabel_stuff"):
         return stored.get("reoriented_affine", stored["original_affine"])
     if not (stored := properties.get("sitk_stuff")):
@@ -131,3 +143,12 @@ def _affine_of(properties: dict[str, Any]) -> np.ndarray | None:
     affine[:axes, :axes] = np.reshape(stored["direction"], (axes, axes)) * stored["spacing"]
     affine[:axes, 3] = stored["origin"]
     return LPS_TO_RAS @ affine
+
+
+def _itk_properties(image: Image) -> dict[str, Any]:
+    """For one that was read from NIfTI."""
+    assert image.affine is not None
+    axes = 2 if image.is_2d else 3
+    affine, spacing = LPS_TO_RAS @ image.affine, image.spacing[:axes]
+    direction = (affine[:axes, :axes] / spacing).ravel().tolist()
+    return {"sitk_stuff": {"spacing": spacing, "origin": affine[:axes, 3].tolist(), "direction": direction}}

@@ -9,12 +9,15 @@ from typing import Any, Literal
 
 from nnunetv2.utilities.file_path_utilities import convert_identifier_to_trainer_plans_config
 
-from nnunet_axial.data.descriptions import Description, read_description
+from nnunet_axial.data.descriptions import DATASET_KEY, Description, read_description
 from nnunet_axial.errors import InputError
 from nnunet_axial.folders import Root, dataset_number, datasets_numbered
+from nnunet_axial.locks import exclusive
+from nnunet_axial.storage import check_format, read_mapping, version_stamp, write_json
 from nnunet_axial.terminal import some_of
 
 CheckpointName = Literal["final", "best"]
+LOCK = "run.lock"
 _NUMBERED_FOLD = re.compile(r"fold_(0|[1-9][0-9]*)")
 _SHORT_NAME = re.compile(r"(\d{1,3}|Dataset\d{3}[^/:]*)[/:]([^/]+)")
 
@@ -88,17 +91,37 @@ class RunFolder:
         return Path(os.environ.get(root) or self.path.parent.parent.parent / root, self.dataset)
 
     def checkpoints(self, folds: Sequence[int | str] = (), which: CheckpointName = "final") -> list[Path]:
-        """Of the folds named; else of every numbered fold; else of `fold_all`."""
+        """Of the folds named; else of every numbered fold that has finished; else of `fold_all`."""
         name = f"checkpoint_{which}.pth"
         if folds:
             return [self.fold_folder(fold) / name for fold in dict.fromkeys(map(str, folds))]
         for candidates in (self.folds, ["all"]):
-            paths = [self.fold_folder(fold) / name for fold in candidates]
+            paths = [self.fold_folder(fold) / name for fold in candidates if self._has_finished(fold)]
             if found := [path for path in paths if path.is_file()]:
                 return found
-        is_unfinished = any(self.path.glob("fold_*/checkpoint_best.pth"))
-        hint = " Finish the training, or pass --checkpoint best." if is_unfinished else ""
-        raise InputError(f"No fold of {self.path} has a {name}.{hint}")
+        started = sorted(self.path.glob("fold_*/checkpoint_best.pth"))
+        hint = ""
+        if started:
+            fold = started[0].parent.name.removeprefix("fold_")
+            hint = f" Finish the training, or pass --fold {fold} --checkpoint best."
+        raise InputError(f"No finished fold of {self.path} has a {name}.{hint}")
+
+    def _has_finished(self, fold: int | str) -> bool:
+        signs = ("checkpoint_final.pth", "validation/summary.json")  # a model may be shared without the first
+        return any((self.fold_folder(fold) / sign).is_file() for sign in signs)
+
+    @property
+    def notes(self) -> Mapping[str, Any]:
+        """Ours. They lie in the plans, because nnU-Net's export of a model takes no other file along."""
+        notes = self.plans.get(DATASET_KEY, {})
+        check_format(notes, self.path / "plans.json")
+        return notes
+
+    def add_notes(self, **notes: object) -> None:
+        path = self.path / "plans.json"
+        with exclusive(self.path / LOCK, f"A process is stuck in {self.path}.", wait_seconds=60):
+            plans = read_mapping(path)
+            write_json(path, plans | {DATASET_KEY: plans.get(DATASET_KEY, {}) | version_stamp() | notes})
 
     def first_fold(self, which: CheckpointName = "final") -> str:
         return self.checkpoints((), which)[0].parent.name.removeprefix("fold_")

@@ -39,7 +39,8 @@ def read_scheme(dataset_json: Mapping[str, Any], source: Path) -> Scheme:
 
 def channel_names(dataset_json: Mapping[str, Any]) -> tuple[str, ...]:
     listed = dataset_json.get("channel_names") or dataset_json.get("modality") or {}
-    by_number = {str(number): str(name) for number, name in listed.items()}
+    entries = listed.items() if isinstance(listed, Mapping) else enumerate(listed)
+    by_number = {str(number): str(name) for number, name in entries}
     return tuple(by_number.get(str(number), "?") for number in range(len(by_number)))
 
 

@@ -12,16 +12,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from gzip import BadGzipFile
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import IO
 
+from nnunet_axial.data.cases import LABEL_FOLDERS
 from nnunet_axial.errors import InputError
+from nnunet_axial.outputs import RECORDS
+from nnunet_axial.stopping import exit_on_sigterm
 from nnunet_axial.terminal import track
 
 NIFTI_ENDING = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
 IMAGE_ENDING = re.compile(r"\.(nii|nii\.gz|nrrd|mha|gipl|png|bmp|tiff?)$", re.IGNORECASE)
 PICTURE_ENDINGS = (".png", ".bmp")
+ITK_ENDINGS = (".nrrd", ".mha", ".gipl")
 ARCHIVE_ENDING = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
 MAX_ARCHIVE_DEPTH = 2  # Kaggle serves a zip of tar files
 MAX_SCAN_BYTES = 4 * 2**30
@@ -53,7 +57,7 @@ class Source:
         return list(dict.fromkeys(path.parent for path in self.files))
 
 
-def ending_of(path: Path) -> str:
+def ending_of(path: PurePath) -> str:
     found = IMAGE_ENDING.search(path.name)
     return found[0].lower() if found else path.suffix
 
@@ -65,7 +69,7 @@ def split_channel(path: Path) -> tuple[str, int | None]:
     return (numbered[1], int(numbered[2])) if numbered else (stem, None)
 
 
-def stem_of(path: Path) -> str:
+def stem_of(path: PurePath) -> str:
     return path.name[: len(path.name) - len(ending_of(path))]
 
 
@@ -74,29 +78,32 @@ def open_source(path: Path, scratch: Path | None = None) -> Iterator[Source]:
     """Archives are unpacked into `scratch`, or the temporary folder, and last until the block ends."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
-    with TemporaryDirectory(prefix="nnunet-axial-", dir=scratch) as unpacked:
+    with exit_on_sigterm(), TemporaryDirectory(prefix="nnunet-axial-", dir=scratch) as unpacked:
         # Absolute, because the name of the folder `.` may be a case id.
-        yield Source(path, _collect(Path(os.path.abspath(path)), Path(unpacked), MAX_ARCHIVE_DEPTH))
+        yield Source(path, _collect(Path(os.path.abspath(path)), Path(unpacked), MAX_ARCHIVE_DEPTH, set()))
 
 
-def _collect(source: Path, unpacked: Path, depth: int) -> list[Path]:
+def _collect(source: Path, unpacked: Path, depth: int, unpacked_before: set[str]) -> list[Path]:
     files = list(_walk(source)) if source.is_dir() else [source]
-    loose = [path for path in files if IMAGE_ENDING.search(path.name)]
-    # An archive beside scans is nearly always the one that they came from.
-    if _has_scans(loose) or source in loose or not depth:
-        return loose
-    packed = []
+    images = [path for path in files if IMAGE_ENDING.search(path.name)]
+    if not depth or source in images:
+        return images
+    # An archive beside scans is often the one that they came from, but it may hold more.
+    known = unpacked_before | set(map(_identity, images))
     for archive in files:
         if ARCHIVE_ENDING.search(archive.name) or archive == source:
             folder = Path(mkdtemp(dir=unpacked)) / archive.name
-            _unpack(archive, folder)
-            packed += _collect(folder, unpacked, depth - 1)
-    return packed if _has_scans(packed) else loose or packed
+            _unpack(archive, folder, known)
+            images += _collect(folder, unpacked, depth - 1, known)
+    return images
 
 
-def _has_scans(images: list[Path]) -> bool:
-    """A picture may be no more than a preview."""
-    return any(ending_of(path) not in PICTURE_ENDINGS for path in images)
+def _identity(path: PurePath) -> str:
+    """Equal for a file and its copy in an archive. A name such as `t1.nii` needs its folder's too."""
+    stem = stem_of(path)
+    is_telling = re.search(r"\d\d", stem) and not NIFTI_ENDING.search(path.parent.name)
+    kind = "labels" if path.parent.name in LABEL_FOLDERS else ""
+    return f"{kind}/{stem}" if is_telling else f"{path.parent.name}/{stem}"
 
 
 def _is_hidden(name: str) -> bool:
@@ -137,7 +144,16 @@ def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes] |
                     yield entry.filename, entry.file_size, partial(zipped.open, entry)
 
 
-def _unpack(archive: Path, folder: Path) -> None:
+def _is_wanted(member: PurePosixPath, known: set[str]) -> bool:
+    hidden = [part for part in member.parts if _is_hidden(part)]
+    if member.suffix == ".json":
+        return hidden in ([], [RECORDS])
+    if IMAGE_ENDING.search(member.name):
+        return not hidden and _identity(member) not in known
+    return not hidden and bool(ARCHIVE_ENDING.search(member.name))
+
+
+def _unpack(archive: Path, folder: Path, known: set[str]) -> None:
     folder.mkdir()
     total_bytes = 0
     try:
@@ -146,8 +162,7 @@ def _unpack(archive: Path, folder: Path) -> None:
             if member.is_absolute() or ".." in member.parts or re.match(r"[A-Za-z]:", name):
                 raise InputError(f"{archive} holds {name!r}, which points outside the archive.")
             is_archive = ARCHIVE_ENDING.search(name)
-            is_wanted = is_archive or IMAGE_ENDING.search(name) or name.endswith(".json")
-            if not is_wanted or any(map(_is_hidden, member.parts)):
+            if not _is_wanted(member, known):
                 continue
             total_bytes += size
             if total_bytes > MAX_ARCHIVE_BYTES or (size > MAX_SCAN_BYTES and not is_archive):

@@ -1,10 +1,8 @@
 """Folds that keep each patient on one side."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
-
-from scipy.cluster.hierarchy import DisjointSet
 
 from nnunet_axial.errors import InputError
 from nnunet_axial.storage import read_json
@@ -12,21 +10,6 @@ from nnunet_axial.storage import read_json
 FOLDS = 5
 NNUNET_SEED = 12345
 Fold = dict[str, list[str]]  # "train" and "val", as in splits_final.json
-
-
-def group_by_patient(
-    case_ids: Iterable[str], patient_of: Callable[[str], str], same_scans: Iterable[Iterable[str]] = ()
-) -> list[list[str]]:
-    """Cases that share a patient, by their ids or because they hold the same scan."""
-    groups = DisjointSet(sorted(case_ids))
-    first_of_patient: dict[str, str] = {}
-    for case_id in groups:
-        groups.merge(first_of_patient.setdefault(patient_of(case_id), case_id), case_id)
-    for twins in same_scans:
-        present = [case_id for case_id in twins if case_id in groups]
-        for case_id in present:
-            groups.merge(present[0], case_id)
-    return sorted(sorted(group) for group in groups.subsets())
 
 
 def find_same_scans(fingerprints: Mapping[str, Iterable[Hashable]]) -> list[tuple[str, ...]]:
@@ -89,8 +72,3 @@ def _is_fold(fold: object) -> bool:
         return False
     sides = fold.get("train"), fold.get("val")
     return all(isinstance(side, list) and all(isinstance(name, str) for name in side) for side in sides)
-
-
-def patients_on_both_sides(fold: Fold, patients: Iterable[list[str]]) -> list[list[str]]:
-    training, validation = set(fold["train"]), set(fold["val"])
-    return [cases for cases in patients if training.intersection(cases) and validation.intersection(cases)]

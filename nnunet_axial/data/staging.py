@@ -1,5 +1,6 @@
 """Making a dataset in nnUNet_raw that appears whole or not at all."""
 
+import filecmp
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -9,12 +10,18 @@ from pathlib import Path
 
 import numpy as np
 
-from nnunet_axial.data.nifti import Volume, encode_volume, same_geometry_fields
+from nnunet_axial.data import headers
+from nnunet_axial.data.nifti import Volume, encode_volume
 from nnunet_axial.errors import InputError
 from nnunet_axial.folders import Root, datasets_numbered, nnunet_folder
 from nnunet_axial.locks import exclusive
+from nnunet_axial.outputs import RECORDS, free_name
+from nnunet_axial.storage import read_mapping, version_stamp, write_json
+from nnunet_axial.terminal import error_console
 
 ENDING = ".nii.gz"
+MANIFEST = Path(RECORDS, "converted")
+DERIVED_ENDINGS = (".b2nd", ".npz", ".npy", ".pkl", ".lock", ".log", "dataset_fingerprint.json")
 _DERIVED_ROOTS: tuple[Root, Root] = ("nnUNet_preprocessed", "nnUNet_results")
 
 
@@ -69,22 +76,30 @@ def check_destination(dataset_id: int, source: Path, name: str | None, overwrite
     return Destination(list(dict.fromkeys(replaced)), name)
 
 
-def write_case(staged: Path, case_id: str, scans: Sequence[Volume], labels: np.ndarray | None) -> None:
-    """Readers differ in which header fields they trust, so all files of a case get the first scan's."""
+def write_case(
+    staged: Path, case_id: str, scans: Sequence[Volume], labels: np.ndarray | None, note: str = ""
+) -> None:
+    """Readers differ in which header fields they trust, so all files get the first scan's, in mm."""
     images = staged / ("imagesTs" if labels is None else "imagesTr")
     images.mkdir(exist_ok=True)
-    like = scans[0]
+    like = headers.in_mm(scans[0].header)
     for number, scan in enumerate(scans):
         path = images / f"{case_id}_{number:04d}{ENDING}"
-        is_plain = scan.is_gzipped and len(scan.header.get_data_shape()) == 3
-        if is_plain and same_geometry_fields(scan.header, like.header):
+        if _is_plain(scan) and headers.same_geometry_fields(scan.header, like):
             shutil.copyfile(scan.path, path)
         else:
             with path.open("wb") as file:
                 encode_volume(file, scan.voxels, like)
     if labels is not None:
         with (staged / "labelsTr" / f"{case_id}{ENDING}").open("wb") as file:
-            encode_volume(file, labels, like)
+            encode_volume(file, labels, like, note=note)
+
+
+def _is_plain(scan: Volume) -> bool:
+    """Whether every reader takes its file as it is."""
+    header = scan.header
+    is_nifti_1 = header["magic"] == b"n+1" and header["vox_offset"] >= header.single_vox_offset
+    return scan.is_gzipped and is_nifti_1 and len(header.get_data_shape()) == 3
 
 
 def move_to_test_set(staged: Path, case_ids: Sequence[str], channels: int) -> None:
@@ -96,9 +111,40 @@ def move_to_test_set(staged: Path, case_ids: Sequence[str], channels: int) -> No
 
 
 def put_in_place(staged: Path, folder: Path, replaced: Sequence[Path]) -> None:
+    (staged / RECORDS).mkdir()
+    write_json(staged / MANIFEST, version_stamp() | {"files": _stamps(staged)})
     for number, old in enumerate(replaced):
+        _keep_users_files(old, staged, free_name(folder.parent / RECORDS / "replaced" / old.name))
         if old.parent == folder.parent or old.is_symlink():
             shutil.move(old, staged.with_name(f"replaced-{number}"))  # in one step, unlike deleting
         else:
             shutil.rmtree(old)
     staged.rename(folder)
+
+
+def _stamps(folder: Path) -> dict[str, list[int]]:
+    """Each file's size and time. Digests of a whole dataset would take as long as converting it."""
+    paths = [
+        path for path in folder.rglob("*") if path.is_file() and RECORDS not in path.relative_to(folder).parts
+    ]
+    return {
+        path.relative_to(folder).as_posix(): [path.stat().st_size, path.stat().st_mtime_ns] for path in paths
+    }
+
+
+def _keep_users_files(old: Path, new: Path, keep_in: Path) -> None:
+    """Copy what we did not write, unless the new dataset has the same or nnU-Net can make it again."""
+    if old.is_symlink():  # only the link goes
+        return
+    ours = read_mapping(old / MANIFEST).get("files", {}) if (old / MANIFEST).exists() else {}
+    kept = 0
+    for name, stamp in _stamps(old).items():
+        is_derived = name.endswith(DERIVED_ENDINGS) or name.startswith("gt_segmentations/")
+        if is_derived or ours.get(name) == stamp:
+            continue
+        if not ((new / name).is_file() and filecmp.cmp(old / name, new / name, shallow=False)):
+            (keep_in / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(old / name, keep_in / name)
+            kept += 1
+    if kept:
+        error_console.print(f"Kept {kept} file(s) of {old} that may be yours in {keep_in}")

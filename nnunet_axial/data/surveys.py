@@ -1,15 +1,17 @@
 """What one pass over a download found, for `convert` and its dry run."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from nnunet_axial.data.headers import is_sheared
 from nnunet_axial.data.nifti import Volume
 from nnunet_axial.data.schemes import Scheme
-from nnunet_axial.data.splits import find_same_scans, group_by_patient
+from nnunet_axial.data.splits import find_same_scans
+from nnunet_axial.errors import InputError
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,7 @@ class CaseSummary:
     id: str
     volumes_ml: dict[str, float] | None  # by label; None without a label file
     fingerprints: tuple[int, ...]
+    is_sheared: bool
 
 
 @dataclass(frozen=True)
@@ -26,17 +29,14 @@ class Survey:
     cases: list[CaseSummary]  # the sound ones
     faults: list[str]
     notes: list[str]
-    patient_of: Callable[[str], str]
 
     @cached_property
     def same_scans(self) -> list[tuple[str, ...]]:
         return find_same_scans({case.id: case.fingerprints for case in self.cases})
 
-    @cached_property
-    def patients(self) -> list[list[str]]:
-        """The labelled cases, grouped."""
-        labelled = (case.id for case in self.cases if case.volumes_ml is not None)
-        return group_by_patient(labelled, self.patient_of, self.same_scans)
+    @property
+    def labelled(self) -> list[str]:
+        return [case.id for case in self.cases if case.volumes_ml is not None]
 
 
 def label_volumes_ml(counts: Mapping[int, int], labels: Volume, scheme: Scheme) -> dict[str, float]:
@@ -44,8 +44,13 @@ def label_volumes_ml(counts: Mapping[int, int], labels: Volume, scheme: Scheme) 
     return {name: counts.get(value, 0) * voxel_ml for value, name in scheme.labels.items()}
 
 
-def fingerprints_of(scans: Iterable[np.ndarray]) -> tuple[int, ...]:
-    return tuple(found for found in map(fingerprint, scans) if found is not None)
+def summarise(case_id: str, scans: Sequence[Volume], volumes_ml: dict[str, float] | None) -> CaseSummary:
+    prints = [fingerprint(scan.voxels) for scan in scans]
+    for scan, found in zip(scans, prints, strict=True):
+        if found is None and not (scan.voxels != scan.voxels.flat[0]).any():
+            raise InputError(f"{scan.path} has an empty channel: every voxel is {scan.voxels.flat[0]:g}.")
+    fingerprints = tuple(found for found in prints if found is not None)
+    return CaseSummary(case_id, volumes_ml, fingerprints, is_sheared(scans[0].header))
 
 
 def fingerprint(voxels: np.ndarray) -> int | None:

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from nnunet_axial.conventions import BratsOptions, Convention, choose_convention
+from nnunet_axial.conventions import BratsOptions, Convention, choose_convention, patients_of
 from nnunet_axial.data.cases import Pairing
 from nnunet_axial.data.run_folders import locate_run
 from nnunet_axial.errors import InputError, refuse_faults
 from nnunet_axial.evaluation import contenders as shared
 from nnunet_axial.evaluation.curves import Epoch, read_epochs
 from nnunet_axial.evaluation.evaluate import check_tolerance, score_cases
-from nnunet_axial.evaluation.results import Results, patients_of, read_results
+from nnunet_axial.evaluation.results import Results, read_results
 from nnunet_axial.evaluation.tables import Column, ScoreTable, read_table
 from nnunet_axial.scoring.averages import row_means
 from nnunet_axial.scoring.metrics import METRICS
@@ -87,6 +87,7 @@ def compare_runs(
     names: Sequence[str] = (),
     metrics: Sequence[str] = (),
     common: bool = False,
+    patients: Path | str | None = None,
     tolerance: float | None = None,
     edition: str | None = None,
     scoring: str | None = None,
@@ -108,6 +109,8 @@ def compare_runs(
         raise InputError("Score tables are scored already: give the options for scoring to `evaluate`.")
     notes: list[str] = []
     cases = shared.shared_cases(read, common, notes)
+    known = patients_of([each.run.description for each in runs.values()], patients, cases)
+    cases = shared.unseen_cases(read, cases, known, notes)
     convention = next(iter(runs.values())).convention if runs else _convention_of_tables(read, cases)
 
     paired = {name: run.paired(cases) for name, run in runs.items()}
@@ -128,9 +131,9 @@ def compare_runs(
         raise InputError(f"Not all of {', '.join(tables)} have the metric {lacking[0]}.")
     values = np.array([table.values(cases, columns) for table in tables.values()])
     values, columns = _settle_absent_regions(values, columns, notes)
-    patient_of = patients_of(cases, convention, runs.values())
-    patients = [patient_of[case] for case in cases]
-    differences, overall = _test_against_baseline(values, columns, patients)
+    first_cases = known.first_cases(cases)
+    patient_ids = [first_cases[case] for case in cases]
+    differences, overall = _test_against_baseline(values, columns, patient_ids)
 
     contenders = []
     for number, name in enumerate(read):
@@ -139,7 +142,7 @@ def compare_runs(
             contender = _with_run(contender, runs[name], paired[name], count_parameters)
         contenders.append(contender)
     unit = shared.shared_unit(tables) or (None if title.startswith(PLAIN) else "mm")
-    return Comparison(contenders, cases, patients, columns, convention, title, unit, notes)
+    return Comparison(contenders, cases, patient_ids, columns, convention, title, unit, notes)
 
 
 def _check_request(sources: Sequence[Path | str], names: Sequence[str], metrics: Sequence[str]) -> None:

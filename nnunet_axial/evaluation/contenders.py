@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from nnunet_axial.data.patients import Patients
 from nnunet_axial.data.run_folders import RunName
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.results import Results
+from nnunet_axial.evaluation.results import Results, describe_leaks
 from nnunet_axial.evaluation.tables import Column, ScoreTable, column_key
 from nnunet_axial.scoring.metrics import METRICS
 from nnunet_axial.terminal import some_of
@@ -58,6 +59,28 @@ def shared_cases(read: Mapping[str, Results | ScoreTable], common: bool, notes: 
     if left_out := sorted(unpredicted - everyone):
         notes.append(f"No run has a prediction for these cases of its folds: {some_of(left_out)}.")
     return sorted(shared)
+
+
+def unseen_cases(
+    read: Mapping[str, Results | ScoreTable], cases: list[str], patients: Patients, notes: list[str]
+) -> list[str]:
+    """Those whose patient no contender trained on."""
+    leaks: dict[str, str] = {}
+    for source in read.values():
+        leaks |= (
+            source.leaked(patients) if isinstance(source, Results) else {case: case for case in source.seen}
+        )
+    leaks = {case: leaks[case] for case in cases if case in leaks}
+    if len(leaks) == len(cases):
+        raise InputError(
+            f"A model trained on the patient of every case, so they show nothing: {describe_leaks(leaks)}. "
+            "Train on folds that keep patients apart. If those are different people, say so with --patients."
+        )
+    if leaks:
+        notes.append(
+            f"Left out {len(leaks)} case(s) of patients that a model trained on: {describe_leaks(leaks)}."
+        )
+    return [case for case in cases if case not in leaks]
 
 
 def _fold_mismatches(runs: Mapping[str, Results], shared: set[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +11,12 @@ from nnunet_axial.data.cases import Pairing
 from nnunet_axial.data.descriptions import description_for
 from nnunet_axial.data.images import Unit
 from nnunet_axial.data.parallel import map_cases
+from nnunet_axial.data.records import records_of, refuse_mixture
 from nnunet_axial.data.run_folders import locate_run
-from nnunet_axial.data.sources import Source, open_source
+from nnunet_axial.data.sources import open_source
 from nnunet_axial.errors import InputError, refuse_faults
 from nnunet_axial.evaluation.pairing import PairReader
+from nnunet_axial.evaluation.provenance import seen_cases, validating_fold
 from nnunet_axial.evaluation.tables import ScoreTable
 from nnunet_axial.scoring.scores import Scores, score_pair, worst_scores
 from nnunet_axial.scoring.scorings import PLAIN, CaseRules, RegionRules, Scoring
@@ -91,6 +93,8 @@ def evaluate_folders(
     scoring: str | None = None,
     task: str | None = None,
     labels: OrderName | None = None,
+    reference_labels: OrderName | None = None,
+    patients: Path | str | None = None,
     ignore_affine: bool = False,
     only_predicted: bool = False,
     keep_going: bool = False,
@@ -99,7 +103,11 @@ def evaluate_folders(
     """With `keep_going`, a case that cannot be scored goes into `faults` and is left out of the table."""
     check_tolerance(tolerance)
     with open_source(Path(references)) as true_source, open_source(locate_run(predictions)) as found_source:
-        convention = _convention_for(found_source, true_source, BratsOptions(edition, scoring, task, labels))
+        folders = [true_source.path, *true_source.folders, *found_source.folders]
+        descriptions = [each for each in map(description_for, folders) if each]
+        options = BratsOptions(edition, scoring, task, labels, reference_labels)
+        names, files = true_source.names + found_source.names, found_source.files + true_source.files
+        convention = choose_convention(descriptions, names, options, files)
         true = convention.find_references(true_source)
         found = convention.find_predictions(found_source, true.paths)
         refuse_faults(true.faults + found.faults)
@@ -110,31 +118,25 @@ def evaluate_folders(
             )
         paths, notes = _predictions_to_score(found.paths, true.paths)
         # As in nnU-Net's summary.json: a fold was never meant to predict the other folds' cases.
-        is_validation = convention.name == PLAIN and all(map(_is_in_fold, paths.values()))
+        is_validation = convention.name == PLAIN and all(map(validating_fold, paths.values()))
         wanted = true.paths
         if (only_predicted or is_validation) and (left_out := len(wanted) - len(paths)):
             why = "as asked" if only_predicted else "as they are not in these folds"
             notes.append(f"References without a prediction, left out {why}: {left_out}.")
             wanted = {case: wanted[case] for case in paths}
 
+        records = records_of(paths)
+        refuse_mixture(records, folds_may_differ=True)
+        seen = seen_cases(paths, records, descriptions, patients)
         pairings = convention.pair(paths, wanted)
         chosen = convention.scoring(pairings, tolerance)
         table, faults = score_cases(pairings, convention, chosen, ignore_affine, workers)
     if not (keep_going and table.scores):
         refuse_faults(faults)
+    table = replace(table, seen=tuple(case for case in table.scores if case in seen))
     prediction_orders = sorted({each.prediction.origin for each in pairings if each.prediction})
     reference_orders = sorted({each.reference.origin for each in pairings})
     return Evaluation(table, convention, chosen, prediction_orders, reference_orders, notes, faults)
-
-
-def _convention_for(predictions: Source, references: Source, options: BratsOptions) -> Convention:
-    folders = [references.path, *references.folders, *predictions.folders]
-    names = references.names + predictions.names
-    return choose_convention(map(description_for, folders), names, options, predictions.folders)
-
-
-def _is_in_fold(path: Path) -> bool:
-    return path.parent.name == "validation" and path.parent.parent.name.startswith("fold_")
 
 
 def _predictions_to_score(
@@ -144,12 +146,13 @@ def _predictions_to_score(
     known = {case: path for case, path in found.items() if case in references}
     # Where predictions lie inside the download, a label file must not stand in for a missing one.
     paths = {case: path for case, path in known.items() if not _is_same_file(path, references[case])}
-    notes = [] if paths else ["The predictions are the reference files themselves."]
-    paths = paths or known
+    if not paths:
+        raise InputError(
+            f"{next(iter(known.values()))} and the other predictions are the references themselves."
+        )
+    notes = []
     if unknown := found.keys() - known.keys():
         notes.append(f"No reference, so not scored: {some_of(sorted(unknown))}.")
-    if any(path.parent.parent.name == "fold_all" for path in paths.values()):
-        notes.append("fold_all was trained on its validation cases, so these scores flatter it.")
     return paths, notes
 
 

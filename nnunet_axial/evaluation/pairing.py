@@ -7,6 +7,7 @@ import numpy as np
 from nnunet_axial.conventions import Convention
 from nnunet_axial.data.cases import LabelFile, Pairing
 from nnunet_axial.data.images import Image, Spacing, affine_mismatch, shape_mismatch
+from nnunet_axial.data.orientations import turned
 from nnunet_axial.errors import InputError
 from nnunet_axial.scoring.scores import Pair
 
@@ -19,7 +20,7 @@ class PairReader:
 
     def read(self, pairing: Pairing) -> tuple[Pair, Image]:
         """Also the reference as it is stored. A missing prediction reads as an empty one."""
-        reference = self.convention.read_labels(pairing.reference.path)
+        reference = self.convention.read_labels(pairing.reference.path, needs_spacing=True)
         true = reference.voxels[0]
         predicted = (
             self._prediction(pairing.prediction, reference) if pairing.prediction else np.zeros_like(true)
@@ -38,6 +39,8 @@ class PairReader:
 
     def _prediction(self, file: LabelFile, reference: Image) -> np.ndarray:
         prediction = self.convention.read_labels(file.path)
+        if not self.ignore_affine:
+            prediction = turned(prediction, reference.orientation)
         if mismatch := shape_mismatch(prediction, reference):
             raise InputError(mismatch)
         if not self.ignore_affine and (mismatch := affine_mismatch(prediction, reference)):

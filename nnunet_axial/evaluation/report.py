@@ -10,16 +10,12 @@ from nnunet_axial import __version__
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation import examples, figures, findings
 from nnunet_axial.evaluation.comparison import Comparison
-from nnunet_axial.outputs import csv_text, prepare_output, write_text
+from nnunet_axial.evaluation.tables import companion_of
+from nnunet_axial.outputs import Outputs, csv_text
 from nnunet_axial.scoring.metrics import ABSENT
 
 SIGNATURE = "Written by nnunet-axial compare"
-OPENINGS = {
-    ".html": f"<!DOCTYPE html>\n<!-- {SIGNATURE}",
-    ".md": f"<!-- {SIGNATURE}",
-    ".tex": f"% {SIGNATURE}",
-    ".csv": "model,baseline,region,metric,",
-}
+TEMPLATES = (".html", ".md", ".tex")
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}",
@@ -27,18 +23,23 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }  # fmt: skip
 
 
-def report_paths(out: Path) -> list[Path]:
+def report_paths(out: Path, overwrite: bool = False) -> list[Path]:
     """The files that a report takes, checked before the long work starts."""
     if out.suffix.lower() != ".html":
         raise InputError(f"--out must name an .html file, not {out}.")
-    paths = [out, *(out.with_suffix(suffix) for suffix in list(OPENINGS)[1:])]
-    for path in paths:
-        prepare_output(path, OPENINGS[path.suffix.lower()])
+    paths = [out, *(out.with_suffix(suffix) for suffix in (*TEMPLATES[1:], ".csv"))]
+    if companion_of(paths[-1]).exists():
+        raise InputError(
+            f"{paths[-1]} is one of the tables that `evaluate` writes. Give the report another name."
+        )
+    Outputs(out.parent, overwrite).claim(*(path.name for path in paths))
     return paths
 
 
-def write_report(comparison: Comparison, out: Path | str, *, overlays: bool = True) -> list[Path]:
-    paths = report_paths(Path(out))
+def write_report(
+    comparison: Comparison, out: Path | str, *, overlays: bool = True, overwrite: bool = False
+) -> list[Path]:
+    paths = report_paths(Path(out), overwrite)
     content = {
         "signature": f"{SIGNATURE} {__version__}",
         "names": [contender.name for contender in comparison.contenders],
@@ -59,9 +60,10 @@ def write_report(comparison: Comparison, out: Path | str, *, overlays: bool = Tr
         "glossary": comparison.convention.glossary,
     }
     templates = _templates()
-    texts = [templates.get_template(f"report{path.suffix.lower()}").render(content) for path in paths[:-1]]
-    for path, text in zip(paths, [*texts, csv_text(findings.statistics_rows(comparison))], strict=True):
-        write_text(path, text)
+    texts = [templates.get_template(f"report{suffix}").render(content) for suffix in TEMPLATES]
+    texts.append(csv_text(findings.statistics_rows(comparison)))
+    by_name = {path.name: text for path, text in zip(paths, texts, strict=True)}
+    Outputs(paths[0].parent, overwrite).write_texts(by_name)
     return paths
 
 

@@ -8,16 +8,18 @@ from typing import Any
 from nnunet_axial.conventions import BratsOptions, Convention, choose_convention
 from nnunet_axial.data.cases import Pairing
 from nnunet_axial.data.descriptions import ListedCase, read_description
+from nnunet_axial.data.exposure import trained_cases
+from nnunet_axial.data.patients import Patients
 from nnunet_axial.data.run_folders import HeldOut, RunFolder
-from nnunet_axial.data.splits import group_by_patient, read_folds
+from nnunet_axial.data.splits import read_folds
 from nnunet_axial.errors import InputError
-from nnunet_axial.recipes.plans import BOOKKEEPING, resolve
+from nnunet_axial.recipes.plans import BOOKKEEPING, attention_levels_built, resolve
 from nnunet_axial.storage import read_mapping
 from nnunet_axial.terminal import some_of
 
 DEBUG_SETTINGS = (
     "num_epochs", "num_iterations_per_epoch", "initial_lr", "weight_decay", "oversample_foreground_percent",
-    "enable_deep_supervision", "device", "gpu_name", "torch_version",
+    "enable_deep_supervision", "inference_allowed_mirroring_axes", "device", "gpu_name", "torch_version",
 )  # fmt: skip
 HIDDEN_SETTINGS = {*BOOKKEEPING, "recipe.format_version"}
 
@@ -79,6 +81,14 @@ class Results:
         expected = {case for fold in self.folds if fold in splits for case in splits[fold]["val"]}
         return sorted(expected - self.held_out.keys())
 
+    def leaked(self, patients: Patients) -> dict[str, str]:
+        """Each case whose fold trained on its patient, with that patient's other case."""
+        leaks: dict[str, str] = {}
+        for fold in self.folds:
+            validated = [case for case, each in self.held_out.items() if each.fold == fold]
+            leaks |= patients.shared(validated, trained_cases(self.run, fold))
+        return leaks
+
     def settings(self) -> dict[str, str]:
         debug_files = [self.run.fold_folder(fold) / "debug.json" for fold in self.folds]
         of_folds = [read_mapping(path) for path in debug_files if path.is_file()]
@@ -91,7 +101,10 @@ class Results:
             if values := dict.fromkeys(str(debug[key]) for debug in of_folds if key in debug):
                 found[key] = " / ".join(values)
         if found.get("configuration") in self.run.plans.get("configurations", ()):
-            found |= _flatten(resolve(self.run.plans, found["configuration"]))
+            configuration = resolve(self.run.plans, found["configuration"])
+            found |= _flatten(configuration)
+            if (built := attention_levels_built(configuration)) is not None:
+                found["recipe.attention_levels"] = str(built)
         return {key.replace("arch_kwargs.", ""): found[key] for key in found if key not in HIDDEN_SETTINGS}
 
 
@@ -116,10 +129,5 @@ def read_results(folder: Path | str, options: BratsOptions) -> Results:
     return Results(run, choose_convention([run.description], held_out, options), held_out)
 
 
-def patients_of(
-    case_ids: Collection[str], convention: Convention, runs: Collection[Results]
-) -> dict[str, str]:
-    """For each case, the first case of its patient."""
-    same_scans = [twins for each in runs for twins in each.run.description.ours.get("same_scans", ())]
-    groups = group_by_patient(case_ids, convention.patient_of, same_scans)
-    return {case: group[0] for group in groups for case in group}
+def describe_leaks(leaks: Mapping[str, str]) -> str:
+    return some_of([case if case == other else f"{case} (as {other})" for case, other in leaks.items()], 5)

@@ -3,30 +3,28 @@
 The four columns never change, so a table opens without its companion, in any release and any program.
 """
 
-import csv
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nnunet_axial.data.spreadsheets import read_rows
 from nnunet_axial.errors import InputError
-from nnunet_axial.outputs import csv_text, prepare_output, write_text
+from nnunet_axial.outputs import Outputs, csv_text
 from nnunet_axial.scoring.metrics import METRICS
 from nnunet_axial.scoring.scorings import PLAIN
-from nnunet_axial.storage import check_format, read_json, version_stamp, write_json
+from nnunet_axial.storage import check_format, json_text, read_json, version_stamp
 from nnunet_axial.terminal import some_of
 
 if TYPE_CHECKING:
     import pandas
 
 COLUMNS = ("case", "region", "metric", "value")
-MAX_TABLE_BYTES = 200 * 10**6  # some 40,000 cases under the widest scoring
-MAX_TITLE_LINES = 50
+TRAINED_ON, YES, NO = "trained_on", "yes", "no"
 MAX_VALUES = {"share": 1, "distance": 10**6, "count": 10**8}
 UNDEFINED = ("nan", "na", "")  # as we, R and pandas write it
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -51,6 +49,8 @@ class ScoreTable:
     """The cases that had no prediction, and took the worst scores."""
     unit: str | None = None
     """Of the distances."""
+    seen: tuple[str, ...] = ()
+    """The cases of patients that the model trained on."""
 
     @property
     def columns(self) -> list[Column]:
@@ -84,30 +84,38 @@ class ScoreTable:
         for case, region, metric, value in self.rows():
             by_row.setdefault((case, region), {})[metric] = value
         records = [{"case": case, "region": region, **values} for (case, region), values in by_row.items()]
-        return pandas.DataFrame(records)
+        frame = pandas.DataFrame(records)
+        return frame.assign(trained_on=frame.case.isin(self.seen)) if self.seen else frame
 
 
 def companion_of(path: Path) -> Path:
     return path.with_name(path.name + ".json")
 
 
-def prepare_table(path: Path) -> None:
-    prepare_output(path, csv_text([COLUMNS]))
-    prepare_output(companion_of(path), '{\n  "format_version"')
+def claim_table(path: Path, overwrite: bool) -> None:
+    Outputs(path.parent, overwrite).claim(path.name, companion_of(path).name)
 
 
-def write_table(table: ScoreTable, path: Path | str) -> None:
+def marked_rows(header: Sequence[str], rows: Iterable[Sequence], seen: Collection[str]) -> list[Sequence]:
+    """Rows that start with a case, under their header. A last column marks the `seen`, if any."""
+    if not seen:
+        return [header, *rows]
+    return [(*header, TRAINED_ON), *((*row, YES if row[0] in seen else NO) for row in rows)]
+
+
+def write_table(table: ScoreTable, path: Path | str, *, overwrite: bool = False) -> None:
     path = Path(path)
-    prepare_table(path)
-    companion_of(path).unlink(missing_ok=True)  # so that it never describes another table
-    write_text(path, csv_text([COLUMNS, *table.rows()]))
     record = {
         "scoring": table.scoring,
         "edition": table.edition,
         "missing_predictions": table.missing,
         "unit": table.unit,
     }
-    write_json(companion_of(path), version_stamp() | record)
+    texts = {
+        path.name: csv_text(marked_rows(COLUMNS, table.rows(), set(table.seen))),
+        companion_of(path).name: json_text(version_stamp() | record),
+    }
+    Outputs(path.parent, overwrite).write_texts(texts)
 
 
 def read_table(path: Path | str) -> ScoreTable:
@@ -118,18 +126,22 @@ def read_table(path: Path | str) -> ScoreTable:
         raise InputError(f"{companion_of(path)} does not describe a score table. Delete or rename it.")
     check_format(record, companion_of(path))
     scoring, edition, unit = (record.get(key) and str(record[key]) for key in ("scoring", "edition", "unit"))
-    scores = _read_scores(path)
+    scores, seen = _read_scores(path)
     _check_complete(scores, path, may_leave_out=not scoring or scoring.startswith(PLAIN))
     listed = record.get("missing_predictions")
     missing = tuple(case for case in scores if isinstance(listed, list) and case in listed)
-    return ScoreTable(scores, scoring, edition, missing, unit)
+    return ScoreTable(scores, scoring, edition, missing, unit, tuple(case for case in scores if case in seen))
 
 
-def _read_scores(path: Path) -> dict[str, dict[Column, float]]:
+def _read_scores(path: Path) -> tuple[dict[str, dict[Column, float]], set[str]]:
+    seen = set()
     scores: dict[str, dict[Column, float]] = {}
     spellings: dict[str, str] = {}
-    for line, (case, region, metric, text) in _rows(path):
-        case, region = case.removeprefix("'"), region.removeprefix("'")
+    for line, (case, region, metric, text, trained_on) in read_rows(
+        path, COLUMNS, "score table", [TRAINED_ON]
+    ):
+        if trained_on.lower() not in (NO, "", "false", "0"):
+            seen.add(case)
         key = column_key((region, metric.lower()))
         spellings[key[0]] = min(region, spellings.get(key[0], region))  # capitals sort first
         try:
@@ -143,10 +155,11 @@ def _read_scores(path: Path) -> dict[str, dict[Column, float]]:
             raise InputError(f"{path}, line {line}: {error}.") from error
     if not scores:
         raise InputError(f"{path} has a header but no scores.")
-    return {
+    spelt = {
         case: {(spellings[region], metric): value for (region, metric), value in of_case.items()}
         for case, of_case in scores.items()
     }
+    return spelt, seen
 
 
 def _check_complete(scores: Mapping[str, Mapping[Column, float]], path: Path, may_leave_out: bool) -> None:
@@ -159,40 +172,6 @@ def _check_complete(scores: Mapping[str, Mapping[Column, float]], path: Path, ma
         for (region, metric), value in of_case.items():
             if math.isnan(value) and (region in scored or not may_leave_out):
                 raise InputError(f"{path}: the empty value of {case} {region} is not a valid {metric}.")
-
-
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the four cells of each row that is neither empty nor the header."""
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise InputError(f"{path} is past the limit of {MAX_TABLE_BYTES // 10**6} MB for a score table.")
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-        start, delimiter, header = _find_header(lines, path)
-        places = [header.index(name) for name in COLUMNS]
-        reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-        for row in reader:
-            line, cells = start + 1 + reader.line_num, [cell.strip() for cell in row]
-            if not any(cells) or [cell.lower() for cell in cells] == header:
-                continue
-            # An unquoted decimal comma spills into an unnamed column, and would turn 0,93 into 0.
-            spills = any(
-                cell and not name for cell, name in zip_longest(cells[places[3] :], header[places[3] :])
-            )
-            if spills or len(cells) <= max(places):
-                raise InputError(f"{path}, line {line}: the cells {cells} do not fit the header.")
-            yield line, [cells[place] for place in places]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is not a CSV file in UTF-8. Save it as `CSV UTF-8`.") from error
-
-
-def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(lines[:MAX_TITLE_LINES]):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            header = [cell.strip().lower() for cell in cells]
-            if all(header.count(name) == 1 for name in COLUMNS):
-                return number, delimiter, header
-    raise InputError(f"{path} is not a score table: it has no header with one each of {', '.join(COLUMNS)}.")
 
 
 def _parse_value(text: str, metric: str) -> float:

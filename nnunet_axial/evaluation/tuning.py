@@ -7,20 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from nnunet_axial.conventions import BratsOptions, Convention
+from nnunet_axial.conventions import BratsOptions, Convention, patients_of
 from nnunet_axial.data.cases import Pairing
 from nnunet_axial.data.parallel import map_cases
 from nnunet_axial.data.schemes import Regions
-from nnunet_axial.data.splits import balanced_folds, group_by_patient
+from nnunet_axial.data.splits import balanced_folds
 from nnunet_axial.errors import InputError, refuse_faults
+from nnunet_axial.evaluation.contenders import unseen_cases
 from nnunet_axial.evaluation.pairing import PairReader, by_case
-from nnunet_axial.evaluation.results import Results, patients_of, read_results
+from nnunet_axial.evaluation.results import Results, read_results
 from nnunet_axial.scoring.averages import row_means
 from nnunet_axial.scoring.rules import Rule, Rules
 from nnunet_axial.scoring.scorings import Scoring
 from nnunet_axial.scoring.statistics import Difference, paired_differences
 from nnunet_axial.scoring.trials import Trials
 from nnunet_axial.terminal import some_of
+
+LEAST_GAIN = 1e-5  # in the mean Dice; less is a few voxels' luck
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Round:
 def tune_run(
     folder: Path | str,
     *,
+    patients: Path | str | None = None,
     edition: str | None = None,
     scoring: str | None = None,
     task: str | None = None,
@@ -67,12 +71,14 @@ def tune_run(
 ) -> Tuning:
     """Try the rules in the order in which they apply, each on top of those that were kept. Saves nothing."""
     run = read_results(folder, BratsOptions(edition, scoring, task))
-    convention, pairings = run.convention, run.paired(run.held_out)
+    notes = [f"No prediction, so not used: {some_of(lacking)}."] if (lacking := run.unpredicted()) else []
+    known = patients_of([run.run.description], patients, run.held_out)
+    cases = unseen_cases({"": run}, list(run.held_out), known, notes)
+    convention, pairings = run.convention, run.paired(cases)
     chosen = convention.scoring(pairings)
-    patient_of = patients_of(run.held_out, convention, [run])
+    patient_of = known.first_cases(cases)
     if len(set(patient_of.values())) < 2:
         raise InputError(f"{folder} has predictions for one patient only. Train more folds, then tune.")
-    notes = [f"No prediction, so not used: {some_of(lacking)}."] if (lacking := run.unpredicted()) else []
     fold_of = _folds_by_patient(run, patient_of, notes)
     _, folds = np.unique([fold_of[pairing.case.id] for pairing in pairings], return_inverse=True)
     reader = PairReader(convention, ignore_affine=True, measures_affine=chosen.measures_affine)
@@ -95,7 +101,7 @@ def tune_run(
         for name, rule in each.rules.items():
             own = dice[..., each.columns[name]]
             best, held_out_gain = _best_steps(own, folds, len(chosen.regions))
-            is_kept = held_out_gain > 0 and bool(best[-1])
+            is_kept = held_out_gain >= LEAST_GAIN and bool(best[-1])
             trials.append(Trial(name, ladders[rule][best[-1]], held_out_gain, is_kept))
             if is_kept:
                 after[:, each.columns[name]] = own[everyone, folds, best[folds]]
@@ -116,12 +122,15 @@ def tune_run(
 
 
 def _folds_by_patient(run: Results, patient_of: Mapping[str, str], notes: list[str]) -> dict[str, int]:
-    """Stock nnU-Net splits by case, so a patient is held out whole, with the fold of their first case."""
+    """Each case's fold. If there is only one, its patients are split."""
     fold_of = {case: run.held_out[patient].fold for case, patient in patient_of.items()}
     if len(set(fold_of.values())) > 1:
         return fold_of
-    parts = balanced_folds(group_by_patient(patient_of, patient_of.__getitem__))
-    notes.append(f"Only one fold is trained, so its patients were split into {len(parts)} folds.")
+    groups: dict[str, list[str]] = {}
+    for case, patient in patient_of.items():
+        groups.setdefault(patient, []).append(case)
+    parts = balanced_folds(list(groups.values()))
+    notes.append(f"The cases are all from one fold, so their patients were split into {len(parts)} folds.")
     return {case: number for number, part in enumerate(parts) for case in part["val"]}
 
 

@@ -10,12 +10,14 @@ from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 
 from nnunet_axial.brats.editions import edition_named
 from nnunet_axial.brats.schemes import values_in
-from nnunet_axial.data.run_folders import CheckpointName
+from nnunet_axial.data.descriptions import DATASET_KEY
+from nnunet_axial.data.run_folders import CheckpointName, RunFolder
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation.postprocessing import RULES_FILE
+from nnunet_axial.evaluation.postprocessing import RULES_FILE, stored_rules
 from nnunet_axial.export import container_entry
 from nnunet_axial.export.container_packages import pinned_requirements, write_wheel
 from nnunet_axial.inference.checkpoints import CHECKPOINT_KEY, read_checkpoint
+from nnunet_axial.inference.familiarity import training_orientations
 from nnunet_axial.inference.models import Model
 from nnunet_axial.inference.predictor import Labelling, Predictor
 from nnunet_axial.recipes.settings import RECIPES
@@ -51,6 +53,7 @@ def write_container(
     mirroring: bool = True,
     fast: bool = False,
     postprocessing: bool = True,
+    allow_unfamiliar: bool = False,
 ) -> tuple[Predictor, Labelling]:
     """Returns what the container will run. What `predict` would refuse is refused now."""
     if output.exists() and (not output.is_dir() or any(path.name != STAGING for path in output.iterdir())):
@@ -73,13 +76,14 @@ def write_container(
     try:
         names = [f"models/{number}" for number in range(len(models))]
         for name, run, model in zip(names, predictor.runs, predictor.models, strict=True):
-            _copy_model(run.path, model.checkpoints, staged / name)
+            _copy_description(run, staged / name)
+            _copy_weights(model.checkpoints, staged / name)
         options = {
             "folds": [str(fold) for fold in folds],
-            "checkpoint": checkpoint,
             "mirroring": mirroring,
             "fast": fast,
             "postprocessing": postprocessing,
+            "allow_unfamiliar": allow_unfamiliar,
         }
         write_json(staged / "settings.json", {"models": names, "edition": edition, "predictor": options})
         shutil.copyfile(container_entry.__file__, staged / "entrypoint.py")
@@ -106,8 +110,8 @@ def _refuse_foreign_code(model: Model) -> None:
         )
 
 
-def _copy_model(source: Path, checkpoints: Sequence[Path], target: Path) -> None:
-    """Without the optimiser's state, the logs and the validation cases."""
+def _copy_weights(checkpoints: Sequence[Path], target: Path) -> None:
+    """Without the optimiser's state and the logs. Whichever were chosen become the final ones."""
     for path in checkpoints:
         saved = read_checkpoint(path, mapped=True)
         slim = {
@@ -118,8 +122,17 @@ def _copy_model(source: Path, checkpoints: Sequence[Path], target: Path) -> None
             CHECKPOINT_KEY: version_stamp(),
         }
         (target / path.parent.name).mkdir(parents=True)
-        with atomic_write(target / path.parent.name / path.name) as file:
+        with atomic_write(target / path.parent.name / "checkpoint_final.pth") as file:
             torch.save(slim, file)
-    for name in ("plans.json", "dataset.json", RULES_FILE):
-        if (source / name).exists():
-            shutil.copyfile(source / name, target / name)
+
+
+def _copy_description(run: RunFolder, target: Path) -> None:
+    """With what `predict` would learn from the rest of the run, and without any case's id."""
+    target.mkdir(parents=True)
+    notes = version_stamp() | {"orientations": training_orientations(run)}
+    write_json(target / "plans.json", {**run.plans, DATASET_KEY: notes})
+    write_json(target / "dataset.json", run.description.without_cases())
+    if (rules := stored_rules(run)) is not None:
+        write_json(target / RULES_FILE, rules)
+    if (fingerprint := run.path / "dataset_fingerprint.json").exists():
+        shutil.copyfile(fingerprint, target / fingerprint.name)

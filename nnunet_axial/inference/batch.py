@@ -1,24 +1,26 @@
 """Predicting every case of a folder or an archive into another folder."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from nnunet_axial.data.cases import RECORDS, Case
+from nnunet_axial.data.cases import Case
 from nnunet_axial.data.images import Image
+from nnunet_axial.data.records import ModelRecord, Record, read_record, write_record
 from nnunet_axial.data.schemes import Scheme
 from nnunet_axial.data.sources import open_source
 from nnunet_axial.errors import InputError, faults_of
+from nnunet_axial.inference.checkpoints import weights_digest
 from nnunet_axial.inference.models import Logits, Prepared
 from nnunet_axial.inference.pipelining import overlapped
 from nnunet_axial.inference.predictor import ML, Labelling, Predictor, Sizes
 from nnunet_axial.locks import exclusive
-from nnunet_axial.outputs import csv_text, write_text
-from nnunet_axial.storage import atomic_write, read_json, version_stamp, write_json
+from nnunet_axial.outputs import RECORDS, Outputs, csv_text, digest_of
+from nnunet_axial.scoring.scorings import PLAIN
+from nnunet_axial.storage import json_text, version_stamp
 from nnunet_axial.terminal import track
 
 PROBABILITIES = "probabilities"
@@ -31,6 +33,8 @@ class Report:
     labelling: Labelling
     sizes: dict[str, Sizes] = field(default_factory=dict)  # by case
     schemes: dict[str, Scheme] = field(default_factory=dict)  # the values in which each case is written
+    seen: dict[str, str] = field(default_factory=dict)  # cases of patients that a model trained on
+    turned: list[str] = field(default_factory=list)  # predicted in another orientation than they are stored
     skipped: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
@@ -50,6 +54,7 @@ def predict_folder(
     *,
     edition: str | None = None,
     probabilities: bool = False,
+    patients: Path | str | None = None,
     overwrite: bool = False,
     on_start: Callable[[Labelling], None] = lambda labelling: None,
     on_case: Callable[[str, Sizes], None] = lambda case_id, sizes: None,
@@ -60,14 +65,15 @@ def predict_folder(
         labelling = predictor.labelling(edition, files.names)
         on_start(labelling)
         found = labelling.convention.find_cases(files)
-        job = _Job(predictor, labelling, output, probabilities)
         descriptions = labelling.convention.output_description(output)
-        job.refuse_to_replace(found.cases, overwrite)
+        report = Report(labelling, faults=list(found.faults))
+        report.seen = predictor.seen_among([case.id for case in found.cases], patients)
+        job = _Job(predictor, report, Outputs(output, overwrite), probabilities)
+        job.refuse_to_replace(found.cases)
         (output / RECORDS).mkdir(parents=True, exist_ok=True)
         with exclusive(output / RECORDS / "lock", f"Another prediction is writing to {output}."):
-            for name, content in descriptions.items():
-                write_json(output / name, content)
-            report = Report(labelling, faults=list(found.faults))
+            if descriptions:
+                job.outputs.write_texts({name: json_text(content) for name, content in descriptions.items()})
             depth = 1 if predictor.models[0].device.type == "cpu" else 3
             outcomes = overlapped(found.cases, job.read, job.compute, job.write, depth)
             for case, outcome in track(outcomes, "Predicting", len(found.cases)):
@@ -76,11 +82,17 @@ def predict_folder(
                 except InputError as error:
                     report.faults += faults_of(case.id, error)
                     continue
+                except (MemoryError, OSError) as error:
+                    report.faults.append(f"{case.id}: {str(error) or 'the memory ran out.'}")
+                    continue
                 report.sizes[case.id], report.schemes[case.id] = done.sizes, case.scheme
                 if done.is_from_earlier_run:
                     report.skipped.append(case.id)
                 on_case(case.id, done.sizes)
-            job.write_sizes()
+            try:
+                job.write_sizes()
+            except InputError as error:  # it must not hide the faults of the cases
+                report.faults.append(str(error))
     return report
 
 
@@ -107,57 +119,82 @@ class _Computed:
 class _Job:
     """The three stages of a case. One that is already done passes straight through them."""
 
-    def __init__(self, predictor: Predictor, labelling: Labelling, output: Path, probabilities: bool) -> None:
-        self.predictor, self.labelling, self.convention = predictor, labelling, labelling.convention
-        self.output, self.probabilities = output, probabilities
-        files = [path for model in predictor.models for stage in model.stages for path in stage.checkpoints]
-        files += [run.path / name for run in predictor.runs for name in ("plans.json", "dataset.json")]
-        models = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        self.options = repr((models, predictor.mirroring, predictor.fast, labelling.rules, version_stamp()))
+    def __init__(self, predictor: Predictor, report: Report, outputs: Outputs, probabilities: bool) -> None:
+        self.predictor, self.report, self.outputs, self.probabilities = (
+            predictor,
+            report,
+            outputs,
+            probabilities,
+        )
+        self.convention = report.labelling.convention
+        self.models = _model_records(predictor)
+        settings = [
+            (model.configuration.configuration, model.dataset_json["labels"]) for model in predictor.models
+        ]
+        options = (predictor.mirroring, predictor.fast, predictor.allow_unfamiliar, report.labelling.rules)
+        weights = [model.weights for model in self.models]
+        self.options = repr((weights, settings, predictor.orientations, options, version_stamp()))
 
     def _labels_path(self, case_id: str) -> Path:
-        return self.output / (case_id + self.convention.ending)
+        return self.outputs.folder / (case_id + self.convention.ending)
 
-    def _maps_path(self, case_id: str) -> Path:
-        return self.output / PROBABILITIES / f"{case_id}.npz"
+    def _records(self) -> dict[str, Record]:
+        """Of every prediction in the folder, those of earlier runs too."""
+        case_ids = sorted(path.stem for path in (self.outputs.folder / RECORDS).glob("*.json"))
+        paths = {case_id: self._labels_path(case_id) for case_id in case_ids}
+        return {
+            case: record for case, path in paths.items() if path.exists() and (record := read_record(path))
+        }
 
-    def _record_path(self, case_id: str) -> Path:
-        return self.output / RECORDS / f"{case_id}.json"
-
-    def refuse_to_replace(self, cases: list[Case], overwrite: bool) -> None:
+    def refuse_to_replace(self, cases: list[Case]) -> None:
+        """A file of ours that was edited is only its own case's fault."""
+        self._adopt_earlier_releases_files()
         inputs = {path.resolve() for case in cases for path in (*case.images, case.labels) if path}
-        for case in cases:
-            path = self._labels_path(case.id)
+        for path in (self._labels_path(case.id) for case in cases):
             if path.resolve() in inputs:
                 raise InputError(f"{path} is one of the input files. Use another output folder.")
-            if path.exists() and not overwrite and not self._record_path(case.id).exists():
-                raise InputError(
-                    f"{path} was not written by this command. Use another folder, or --overwrite."
-                )
+            if not self.outputs.was_written(path.name):
+                self.outputs.claim(path.name)
+        self.outputs.claim(VOLUMES)
+
+    def _adopt_earlier_releases_files(self) -> None:
+        """Records that name no model are from before `Outputs`, and hold all that there is to know."""
+        records = self._records()
+        earlier = {case_id: record for case_id, record in records.items() if not record.models}
+        for case_id, record in earlier.items():
+            name, maps = self._labels_path(case_id).name, _maps_name(case_id)
+            if not self.outputs.was_written(name):
+                self.outputs.adopt(name, [record.file])
+                if (self.outputs.folder / maps).exists():
+                    self.outputs.adopt(maps, [digest_of(self.outputs.folder / maps)])
+        if earlier and not self.outputs.was_written(VOLUMES):
+            self.outputs.adopt(VOLUMES, [hashlib.sha256(_sizes_text(records).encode()).hexdigest()])
 
     def read(self, case: Case) -> _Done | _Loaded:
+        self.outputs.claim(self._labels_path(case.id).name)
         image = self.convention.read(case)
         made_from = self._made_from(case, image)
         if sizes := self._earlier_result(case.id, made_from):
             return _Done(sizes, is_from_earlier_run=True)
-        without_voxels = replace(image, voxels=np.empty((0, *image.shape)))
-        return _Loaded(without_voxels, made_from, self.predictor.prepare(image))
+        inputs = self.predictor.prepare(image, self.convention)
+        if any(each.turn.known for each in inputs):
+            self.report.turned.append(case.id)
+        return _Loaded(replace(image, voxels=np.empty((0, *image.shape))), made_from, inputs)
 
     def _made_from(self, case: Case, image: Image) -> str:
         geometry = (image.shape, image.spacing, None if image.affine is None else image.affine.tolist())
-        digest = hashlib.sha256(f"{self.options} {case.scheme.labels} {geometry}".encode())
+        case_facts = (case.scheme.labels, case.id in self.report.seen, geometry)
+        digest = hashlib.sha256(f"{self.options} {case_facts}".encode())
         for channel in image.voxels:
             digest.update(np.ascontiguousarray(channel.T).data)
         return digest.hexdigest()
 
     def _earlier_result(self, case_id: str, made_from: str) -> Sizes | None:
-        needed = [self._record_path(case_id), self._labels_path(case_id)]
-        needed += [self._maps_path(case_id)] * self.probabilities
-        if not all(path.exists() for path in needed):
+        path = self._labels_path(case_id)
+        lacks_maps = self.probabilities and not (self.outputs.folder / _maps_name(case_id)).exists()
+        if lacks_maps or not path.exists() or not (record := read_record(path)):
             return None
-        record = read_json(self._record_path(case_id))
-        is_same = record["made_from"] == made_from and record["file"] == _digest(self._labels_path(case_id))
-        return _sizes_in(record) if is_same else None
+        return _sizes_in(record) if (record.made_from, record.file) == (made_from, digest_of(path)) else None
 
     def compute(self, work: _Done | _Loaded) -> _Done | _Computed:
         if isinstance(work, _Done):
@@ -167,57 +204,68 @@ class _Job:
     def write(self, case: Case, work: _Done | _Computed) -> _Done:
         if isinstance(work, _Done):
             return work
-        prediction = self.predictor.finish(
-            work.logits, work.like, self.labelling, case.scheme, self.probabilities
-        )
-        labels_path, maps_path = self._labels_path(case.id), self._maps_path(case.id)
-        # Writers go by a file's ending, and some put a second file beside it.
-        with TemporaryDirectory(dir=self.output / RECORDS) as name:
-            staged = Path(name, labels_path.name)
-            self.convention.write(staged, prediction.labels, work.like)
-            # In this order, a kill at any point leaves nothing that would pass for this run's result.
-            if self._record_path(case.id).exists():
-                labels_path.unlink(missing_ok=True)
-                maps_path.unlink(missing_ok=True)
-            record = {"made_from": work.made_from, "file": _digest(staged)} | _stored(prediction.sizes)
-            write_json(self._record_path(case.id), record | version_stamp())
+        labelling, path = self.report.labelling, self._labels_path(case.id)
+        prediction = self.predictor.finish(work.logits, work.like, labelling, case.scheme, self.probabilities)
+        with self.outputs.staging(path.name) as staged:
+            self.convention.write(staged, prediction.labels, work.like, case.scheme)
+            digest = digest_of(staged)
             if prediction.probabilities is not None:
-                maps_path.parent.mkdir(exist_ok=True)
-                with atomic_write(maps_path) as file:
-                    np.savez_compressed(
-                        file, probabilities=prediction.probabilities, names=self.predictor.output_names
-                    )
-            for path in sorted(Path(name).iterdir(), key=lambda path: path == staged):
-                path.replace(self.output / path.name)
-        return _Done(prediction.sizes, is_from_earlier_run=False)
+                maps = staged.parent / _maps_name(case.id)
+                maps.parent.mkdir()
+                np.savez_compressed(
+                    maps, probabilities=prediction.probabilities, names=self.predictor.output_names
+                )
+        if prediction.probabilities is None:
+            self.outputs.discard(_maps_name(case.id))  # they are another prediction's
+        sizes = prediction.sizes
+        record = Record(
+            made_from=work.made_from,
+            file=digest,
+            volumes_ml=sizes.volumes_ml,
+            sizes={} if sizes.unit == ML else sizes.by_region,
+            unit=sizes.unit,
+            edition=None if self.convention.name == PLAIN else case.scheme.name,
+            models=self.models,
+            trained_on=case.id in self.report.seen,
+        )
+        write_record(path, record)
+        return _Done(sizes, is_from_earlier_run=False)
 
     def write_sizes(self) -> None:
-        """For every prediction in the folder, those of earlier runs too."""
-        records = sorted((self.output / RECORDS).glob("*.json"))
-        by_case = {
-            path.stem: _sizes_in(read_json(path)) for path in records if self._labels_path(path.stem).exists()
+        """An edited file no longer has the sizes in its record."""
+        records = {
+            case: record
+            for case, record in self._records().items()
+            if self.outputs.is_ours(self._labels_path(case).name)
         }
-        units = list(dict.fromkeys(sizes.unit for sizes in by_case.values())) or [ML]
-        rows = [
-            (case_id, region, *(round(size, 3) if unit == sizes.unit else "" for unit in units))
-            for case_id, sizes in by_case.items()
-            for region, size in sizes.by_region.items()
-        ]
-        header = ("case", "region", *(SIZE_COLUMNS[unit] for unit in units))
-        write_text(self.output / VOLUMES, csv_text([header, *rows]))
+        self.outputs.write_texts({VOLUMES: _sizes_text(records)})
 
 
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def _maps_name(case_id: str) -> str:
+    return f"{PROBABILITIES}/{case_id}.npz"
 
 
-def _stored(sizes: Sizes) -> dict[str, object]:
-    return (
-        {"volumes_ml": sizes.by_region}
-        if sizes.unit == ML
-        else {"sizes": sizes.by_region, "unit": sizes.unit}
-    )
+def _model_records(predictor: Predictor) -> list[ModelRecord]:
+    records = []
+    for stage in (stage for model in predictor.models for stage in model.stages):
+        folder = stage.checkpoints[0].parents[1]
+        weights = {path.relative_to(folder).as_posix(): weights_digest(path) for path in stage.checkpoints}
+        records.append(
+            ModelRecord(name=f"{folder.parent.name}/{folder.name}", path=str(folder), weights=weights)
+        )
+    return records
 
 
-def _sizes_in(record: dict) -> Sizes:
-    return Sizes(record["sizes"], record["unit"]) if "unit" in record else Sizes(record["volumes_ml"], ML)
+def _sizes_in(record: Record) -> Sizes:
+    return Sizes(record.sizes or record.volumes_ml, record.unit or ML)
+
+
+def _sizes_text(records: Mapping[str, Record]) -> str:
+    by_case = {case_id: _sizes_in(record) for case_id, record in records.items()}
+    units = list(dict.fromkeys(sizes.unit for sizes in by_case.values())) or [ML]
+    rows = [
+        (case_id, region, *(round(size, 3) if unit == sizes.unit else "" for unit in units))
+        for case_id, sizes in by_case.items()
+        for region, size in sizes.by_region.items()
+    ]
+    return csv_text([("case", "region", *(SIZE_COLUMNS[unit] for unit in units)), *rows])

@@ -1,7 +1,9 @@
 """Reading checkpoints, ours and stock nnU-Net's, without running anything that is in them."""
 
+import hashlib
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -50,3 +52,10 @@ def read_checkpoint(path: Path, *, mapped: bool = False) -> dict[str, Any]:
 def training_cases_of(checkpoint: Mapping[str, Any]) -> list[str]:
     """Empty for a stock checkpoint."""
     return checkpoint.get(CHECKPOINT_KEY, {}).get("training_cases", [])
+
+
+def weights_digest(path: Path) -> str:
+    """From the checksums that its archive already holds, so that nothing large is read."""
+    with zipfile.ZipFile(path) as archive:
+        checksums = [entry.CRC for entry in archive.infolist()]
+    return hashlib.sha256(repr(checksums).encode()).hexdigest()[:32]

@@ -12,6 +12,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from nnunet_axial.data.exposure import trained_cases
 from nnunet_axial.data.run_folders import CheckpointName, RunFolder
 from nnunet_axial.errors import InputError
 from nnunet_axial.inference.architectures import build_network
@@ -47,6 +48,10 @@ def load_model(
         except RuntimeError as error:
             raise InputError(f"{path} does not fit the network in {run.path / 'plans.json'}.") from error
         networks.append(use_channels_last(network).to(device).eval().requires_grad_(False))
+    mirror_axes = [set(each.get("inference_allowed_mirroring_axes") or ()) for each in saved]
+    seen: set[str] = set()
+    for path, each in zip(paths, saved, strict=True):  # a stock checkpoint does not list its cases
+        seen.update(training_cases_of(each) or trained_cases(run, path.parent.name.removeprefix("fold_")))
     previous_stage = None
     if configuration.previous_stage_name:
         previous_stage = _load_previous_stage(
@@ -58,10 +63,10 @@ def load_model(
         dataset_json,
         labels,
         networks,
-        mirror_axes=saved[0].get("inference_allowed_mirroring_axes") or (),
+        mirror_axes=sorted(set.intersection(*mirror_axes)),
         device=torch.device(device),
         checkpoints=paths,
-        training_cases=frozenset(case for each in saved for case in training_cases_of(each)),
+        training_cases=frozenset(seen),
         previous_stage=previous_stage,
     )
 

@@ -1,7 +1,7 @@
 """A trained model, from an image to its labels. Only here are arrays in nnU-Net's axis order."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from torch import Tensor, nn
 
 from nnunet_axial.data.images import FLAT_DEPTH, MAX_VOXELS, Image, describe_shape
+from nnunet_axial.data.orientations import turn_channels, turned
 from nnunet_axial.errors import InputError
 from nnunet_axial.inference.decisions import labels_from
 from nnunet_axial.inference.devices import reuse_freed_memory
@@ -27,11 +28,23 @@ Perturbation = Callable[[Tensor, "Model"], Tensor]
 
 
 @dataclass(frozen=True)
+class Turn:
+    """From the orientation of a file to one that the model knows."""
+
+    stored: str | None = None
+    known: str | None = None
+
+
+NO_TURN = Turn()
+
+
+@dataclass(frozen=True)
 class Prepared:
     """What the first stage of a model reads."""
 
     data: Tensor
     properties: Properties
+    turn: Turn = NO_TURN
     image: Image | None = None  # kept only for a cascade, whose next stage starts from it again
 
 
@@ -39,6 +52,7 @@ class Prepared:
 class Logits:
     values: Tensor
     properties: Properties
+    turn: Turn = NO_TURN
 
 
 @dataclass(frozen=True)
@@ -53,7 +67,7 @@ class Model:
     mirror_axes: Sequence[int]
     device: torch.device
     checkpoints: Sequence[Path] = ()
-    training_cases: frozenset[str] = frozenset()  # stock checkpoints do not list theirs
+    training_cases: frozenset[str] = frozenset()
     previous_stage: "Model | None" = None
 
     def __post_init__(self) -> None:
@@ -68,20 +82,37 @@ class Model:
     def stages(self) -> list["Model"]:
         return [*self.previous_stage.stages, self] if self.previous_stage else [self]
 
-    def prepare(self, image: Image) -> Prepared:
+    def prepare(self, image: Image, orientations: Sequence[str] = ()) -> Prepared:
+        """An image that lies otherwise than all the training scans is turned to their commonest way."""
+        turn = NO_TURN
+        if orientations and image.orientation and image.orientation not in orientations:
+            turn, image = Turn(image.orientation, orientations[0]), turned(image, orientations[0])
         for stage in self.stages:
             stage._check_size(image)
         data, properties = self.stages[0]._preprocess(image, None)
-        return Prepared(data, properties, image if self.previous_stage else None)
+        return Prepared(data, properties, turn, image if self.previous_stage else None)
+
+    def in_planned_unit(self, image: Image) -> Image:
+        """nnU-Net's nibabel readers ignore a header's unit, so their plans may be in microns or metres."""
+        scale = image.mm_per_stored_unit
+        if scale == 1 or not self.plans.plans["image_reader_writer"].startswith("Nibabel"):
+            return image
+        misfit = np.log(min(image.spacing) / min(self.configuration.spacing))
+        if abs(misfit) <= abs(misfit - np.log(scale)):
+            return image
+        x, y, z = (size / scale for size in image.spacing)
+        return replace(image, spacing=(x, y, z), mm_per_stored_unit=1.0)
 
     def _check_size(self, image: Image) -> None:
         planned = self.configuration.spacing
         in_plane = image.spacing[:2] if image.is_2d else sorted(image.spacing)[: len(planned)]
         stretch = np.prod(in_plane) / np.prod(planned)
-        if not (min(image.spacing) > 0 and image.voxels[0].size * stretch <= MAX_VOXELS):
+        extents = np.multiply(image.shape, image.spacing)[: 2 if image.is_2d else 3]
+        is_too_thin = len(planned) == len(extents) and extents.min() < min(planned) / 2
+        if is_too_thin or not (min(image.spacing) > 0 and image.voxels[0].size * stretch <= MAX_VOXELS):
             raise InputError(
-                f"voxels of {describe_shape(image.spacing)} {image.unit} cannot be resampled: the limit is "
-                f"{MAX_VOXELS:,} voxels."
+                f"voxels of {describe_shape(image.spacing)} {image.unit} cannot be resampled to the model's "
+                f"{describe_shape(planned)}: an image needs from 1 to {MAX_VOXELS:,} of those."
             )
 
     def _preprocess(self, image: Image, earlier_labels: np.ndarray | None) -> tuple[Tensor, Properties]:
@@ -114,7 +145,9 @@ class Model:
         if self.previous_stage:
             assert prepared.image
             earlier = self.previous_stage.compute(prepared, mirroring=mirroring, fast=fast, perturb=perturb)
-            data, properties = self._preprocess(prepared.image, self.previous_stage.restore_labels(earlier))
+            data, properties = self._preprocess(
+                prepared.image, self.previous_stage.restore_labels(replace(earlier, turn=NO_TURN))
+            )
         return (perturb(data, self) if perturb else data), properties
 
     def compute(
@@ -126,7 +159,7 @@ class Model:
         perturb: Perturbation | None = None,
     ) -> Logits:
         data, properties = self.inputs(prepared, mirroring=mirroring, fast=fast, perturb=perturb)
-        return Logits(self.predict_logits(data, mirroring=mirroring, fast=fast), properties)
+        return Logits(self.predict_logits(data, mirroring=mirroring, fast=fast), properties, prepared.turn)
 
     @torch.inference_mode()
     def predict_logits(self, data: Tensor, *, mirroring: bool = True, fast: bool = False) -> Tensor:
@@ -145,12 +178,12 @@ class Model:
     def restore_labels(self, logits: Logits) -> np.ndarray:
         """(x, y, z) on the image's own grid."""
         cropped = labels_from(self._resampled(logits), self.labels, threshold=0)
-        return self._uncropped(cropped[None], logits.properties, background=0)[0]
+        return self._uncropped(cropped[None], logits, background=0)[0]
 
     def restore_probabilities(self, logits: Logits) -> np.ndarray:
         """(output, x, y, z) on the image's own grid."""
         cropped = self.labels.apply_inference_nonlin(np.stack(list(self._resampled(logits)))).numpy()
-        return self._uncropped(cropped, logits.properties, background=0 if self.labels.has_regions else 1)
+        return self._uncropped(cropped, logits, background=0 if self.labels.has_regions else 1)
 
     def _resampled(self, logits: Logits) -> Iterator[np.ndarray]:
         shape = logits.properties["shape_after_cropping_and_before_resampling"]
@@ -160,13 +193,14 @@ class Model:
         for output in logits.values:
             yield np.asarray(resample(output[None].float(), shape, planned, spacing)[0])
 
-    def _uncropped(self, cropped: np.ndarray, properties: Properties, background: int) -> np.ndarray:
+    def _uncropped(self, cropped: np.ndarray, logits: Logits, background: int) -> np.ndarray:
         """Outside the crop, the first channel is `background` and the others are 0."""
+        properties, turn = logits.properties, logits.turn
         whole = np.zeros((len(cropped), *properties["shape_before_cropping"]), cropped.dtype)
         whole[0] = background
         whole[:, *bounding_box_to_slice(properties["bbox_used_for_cropping"])] = cropped
         as_read = whole.transpose(0, *(axis + 1 for axis in self.plans.transpose_backward))
-        return as_read.transpose(0, 3, 2, 1)
+        return turn_channels(as_read.transpose(0, 3, 2, 1), turn.known, turn.stored)
 
 
 def run_network(network: nn.Module, batch: Tensor) -> Tensor:

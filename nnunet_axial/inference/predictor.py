@@ -1,6 +1,6 @@
 """One or several models, from an image's channels to its labels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nnunet_axial.conventions import BratsOptions, Convention, choose_convention
+from nnunet_axial.conventions import BratsOptions, Convention, choose_convention, patients_of
 from nnunet_axial.data.images import Image
 from nnunet_axial.data.labels import count_labels
 from nnunet_axial.data.run_folders import CheckpointName, RunFolder
-from nnunet_axial.data.schemes import Scheme
+from nnunet_axial.data.schemes import Scheme, channel_names
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.postprocessing import load_rules
 from nnunet_axial.inference.decisions import labels_from
 from nnunet_axial.inference.devices import choose_device
+from nnunet_axial.inference.familiarity import TrainingData, training_orientations
 from nnunet_axial.inference.loading import load_model
 from nnunet_axial.inference.models import Logits, Model, Perturbation, Prepared
 from nnunet_axial.scoring.rules import Rules
-from nnunet_axial.scoring.scorings import PLAIN
 
 ML = "mL"
 
@@ -68,6 +68,7 @@ class Predictor:
         mirroring: bool = True,
         fast: bool = False,
         postprocessing: bool = True,
+        allow_unfamiliar: bool = False,
     ) -> None:
         named = [models] if isinstance(models, Path | str) else models
         if not named:
@@ -75,6 +76,17 @@ class Predictor:
         self.runs = [RunFolder.open(model) for model in named]
         self.mirroring, self.fast, self.postprocessing = mirroring, fast, postprocessing
         self.models = [load_model(run, folds, checkpoint, choose_device(device)) for run in self.runs]
+        self.allow_unfamiliar = allow_unfamiliar
+        self.orientations = [training_orientations(run) for run in self.runs]
+        self._training_data = [
+            TrainingData.of(run, model.configuration.configuration, channel_names(run.dataset_json))
+            for run, model in zip(self.runs, self.models, strict=True)
+        ]
+
+    def seen_among(self, case_ids: Collection[str], table: Path | str | None = None) -> dict[str, str]:
+        """Each case of a patient that one of the models trained on, with a case that it had of them."""
+        trained = {case for model in self.models for stage in model.stages for case in stage.training_cases}
+        return patients_of([run.description for run in self.runs], table, case_ids).shared(case_ids, trained)
 
     @cached_property
     def _own_labelling(self) -> Labelling:
@@ -97,18 +109,14 @@ class Predictor:
         for run, model, convention in zip(self.runs, self.models, conventions, strict=True):
             self._check(run, model, convention, conventions[0].scheme)
         first = conventions[0]
-        rules = [load_rules(run.path, first.rules) if self.postprocessing else None for run in self.runs]
+        rules = [load_rules(run, first.rules) if self.postprocessing else None for run in self.runs]
         # Rules were chosen for one model's own mistakes, so an ensemble takes only those that all agree on.
         agreed = rules[0] if all(each == rules[0] for each in rules) else None
         return Labelling(first, agreed, ignores_rules=any(rules) and not agreed)
 
     def _check(self, run: RunFolder, model: Model, convention: Convention, first: Scheme) -> None:
-        if _reorients(model) and convention.name != PLAIN:
-            raise InputError(f"{run.path} reorients its images. Pass --edition none, with `_0000` files.")
         scheme = convention.scheme
-        same_inputs = scheme.modalities == first.modalities and _reorients(model) == _reorients(
-            self.models[0]
-        )
+        same_inputs = scheme.modalities == first.modalities
         same_outputs = scheme.labels == first.labels and _outputs(model) == _outputs(self.models[0])
         if not (same_inputs and same_outputs):
             raise InputError(f"{run.path} and {self.runs[0].path} differ in channels or labels: no ensemble.")
@@ -136,7 +144,8 @@ class Predictor:
         labelling = self.labelling(edition) if edition else self._own_labelling
         written = labelling.convention.written_scheme()
         image = self._as_image(channels, spacing_mm, labelling.convention.scheme)
-        found = self.finish(self.compute(self.prepare(image)), image, labelling, written, probabilities)
+        logits = self.compute(self.prepare(image, labelling.convention))
+        found = self.finish(logits, image, labelling, written, probabilities)
         if not image.is_2d:
             return found
         maps = None if found.probabilities is None else found.probabilities[..., 0]
@@ -151,15 +160,24 @@ class Predictor:
             raise InputError(f"the spacing {tuple(spacing)} does not fit an array of shape {channels.shape}.")
         if not np.isfinite(channels).all():
             raise InputError("the scan has NaN or infinite voxels.")
+        if spacing is not None and not all(0 < size < np.inf for size in spacing):
+            raise InputError(f"the spacing {tuple(spacing)} is not one of lengths above 0.")
         x, y, z = (*(() if spacing is None else map(float, spacing)), 1.0, 1.0, 1.0)[:3]
         if is_2d:
             return Image(channels[..., None], (x, y, z), "px" if spacing is None else "mm", is_2d=True)
-        return Image(channels, (x, y, z))
+        return Image(channels, (x, y, z), path=Path("the array"))
 
-    def prepare(self, image: Image) -> list[Prepared]:
+    def prepare(self, image: Image, convention: Convention) -> list[Prepared]:
         if not (image.is_2d or image.voxels.any()):  # a black picture is ordinary
             raise InputError("the scan is empty: every voxel is 0.")
-        return [model.prepare(image) for model in self.models]
+        prepared = []
+        for model, known, orientations in zip(
+            self.models, self._training_data, self.orientations, strict=True
+        ):
+            own = model.in_planned_unit(image)
+            own = own if self.allow_unfamiliar else known.admit(own)
+            prepared.append(model.prepare(own, orientations or convention.usual_orientations))
+        return prepared
 
     def compute(self, prepared: list[Prepared], perturb: Perturbation | None = None) -> list[Logits]:
         return [
@@ -205,10 +223,6 @@ def _sizes(labels: np.ndarray, like: Image, scheme: Scheme, regions: Iterable[st
         name: sum(counts.get(value, 0) for value in scheme.regions[name]) * voxel for name in regions
     }
     return Sizes(by_region, ML if is_volume else like.size_unit)
-
-
-def _reorients(model: Model) -> bool:
-    return model.plans.plans["image_reader_writer"].endswith("WithReorient")
 
 
 def _outputs(model: Model) -> list[list[int]]:

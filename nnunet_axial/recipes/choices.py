@@ -69,5 +69,5 @@ def choose(
 def as_typed(value: object) -> str:
     """As it is written after `--set`."""
     if isinstance(value, tuple):
-        return ",".join(map(str, value))
+        return ",".join(map(str, value)) or "none"
     return value if isinstance(value, str) else str(value).lower()

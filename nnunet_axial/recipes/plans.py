@@ -50,6 +50,8 @@ def entries_for(recipe: Recipe, base: Configuration) -> Configuration:
         )
     if len(patch_size) != dimensions:
         raise InputError(f"patch_size has {len(patch_size)} values, but the configuration is {dimensions}D.")
+    if recipe.mirror_axes != "auto" and max(recipe.mirror_axes, default=0) >= dimensions:
+        raise InputError(f"mirror_axes counts from 0, and the configuration has {dimensions} axes.")
     if recipe.batch_size:
         entries["batch_size"] = recipe.batch_size
     if patch_size != base["patch_size"]:
@@ -57,6 +59,33 @@ def entries_for(recipe: Recipe, base: Configuration) -> Configuration:
         if not isinstance(recipe, LgmsuRecipe):
             entries["architecture"] = _architecture_for(patch_size, base)
     return entries
+
+
+def architecture_of(configuration: Configuration) -> dict[str, Any]:
+    if "architecture" in configuration:
+        return configuration["architecture"]
+    # Plans from before nnU-Net 2.4, which it can still convert.
+    from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
+
+    return ConfigurationManager(deepcopy(configuration)).configuration["architecture"]
+
+
+def attention_levels_built(configuration: Configuration) -> int | None:
+    """AABTS-Net's U-Net may have fewer levels than its recipe asks for. None for any other network."""
+    recipe = configuration.get("recipe", {})
+    if "fusion" not in recipe or "attention_levels" not in recipe:
+        return None
+    levels_between_ends = architecture_of(configuration)["arch_kwargs"]["n_stages"] - 2
+    return max(0, min(recipe["attention_levels"], levels_between_ends))
+
+
+def check_attention(configuration: Configuration) -> None:
+    if attention_levels_built(configuration) == 0 and configuration["recipe"]["attention_levels"]:
+        patch = ",".join(map(str, configuration["patch_size"]))
+        raise InputError(
+            f"With a patch of {patch} the U-Net has no level for attention. Set a larger patch_size, "
+            "or attention_levels=0."
+        )
 
 
 def _architecture_for(patch_size: list[int], base: Configuration) -> dict[str, Any]:
@@ -67,7 +96,7 @@ def _architecture_for(patch_size: list[int], base: Configuration) -> dict[str, A
         raise InputError(f"The U-Net cannot halve patch_size={asked} often enough. Try {offered}.")
     if len(strides) < 2:
         raise InputError(f"patch_size={','.join(map(str, patch_size))} is too small for a U-Net.")
-    architecture = deepcopy(base["architecture"])
+    architecture = deepcopy(architecture_of(base))
     arguments = architecture["arch_kwargs"]
     widest = max(*arguments["features_per_stage"], 320 if len(patch_size) == 3 else 512)
     added = len(strides) - arguments["n_stages"]

@@ -23,11 +23,13 @@ Size = Annotated[
     BeforeValidator(_listed),
     Field(min_length=2, max_length=3),
 ]
+Axes = Annotated[tuple[Annotated[int, Field(ge=0, le=2)], ...], BeforeValidator(_listed)]
 Optimizer = Literal["adam", "sgd", "rmsprop", "muon"]
 Schedule = Literal["poly", "plateau", "linear"]
 Augmentation = Literal["aabts", "lgmsu", "nnunet", "none"]
 LossName = Literal["dice-bce", "dice", "focal", "dice-ce"]
 
+NONE_MEANS = {"augmentation": "none", "mirror_axes": ()}  # for any other setting, no value
 # These change neither the model nor what it learns, so they may differ between folds and resumes.
 FREE_SETTINGS = {"checkpoint_minutes", "activation_checkpointing"}
 
@@ -49,6 +51,8 @@ class Recipe(BaseModel):
     """Such as 64,64,64. none: as planned."""
     batch_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Over all GPUs. none: as planned."""
+    mirror_axes: Literal["auto"] | Axes = "auto"
+    """For training and prediction, such as 0,1 or none. auto: all, but none if labels are left and right."""
     seed: Annotated[int, Field(ge=0)] | None = None
     """Repeats a CPU run exactly, across resumes too. none: a new one at each start."""
     checkpoint_minutes: Annotated[float, Field(ge=0)] = 3
@@ -79,7 +83,7 @@ class TunedRecipe(Recipe):
     positive_weight: Annotated[tuple[Positive, ...], BeforeValidator(_listed), Field(min_length=1)] = (1.0,)
     """Weight of the positive term of the BCE: one value, or one for each region."""
     augmentation: Augmentation = "aabts"
-    """Whose augmentation to use. none still mirrors."""
+    """Whose augmentation to use. none still follows mirror_axes."""
     attention_levels: Annotated[int, Field(ge=0, le=4)] = 4
     """Levels with attention: AABTS-Net's finest below full size, LGMSU-Net's deepest."""
     attention_rate: Positive = 1
@@ -147,8 +151,7 @@ def make_recipe(kind: type[Recipe], settings: Mapping[str, Any]) -> Recipe:
     for key, value in settings.items():
         if key not in kind.model_fields:
             raise unknown_name(f"{kind.trainer} setting", key, kind.model_fields)
-        is_word = key == "augmentation"  # the one setting for which "none" is a name
-        values[key] = None if str(value).lower() == "none" and not is_word else value
+        values[key] = NONE_MEANS.get(key) if str(value).lower() == "none" else value
     try:
         recipe = kind.model_validate(values)
     except ValidationError as error:

@@ -11,7 +11,7 @@ from nnunet_axial.recipes.variants import DEFAULT_VARIANT
 from nnunet_axial.terminal import console
 from nnunet_axial.training.local import local_devices, run_locally
 from nnunet_axial.training.runs import Run
-from nnunet_axial.training.slurm import require_slurm, submit_to_slurm
+from nnunet_axial.training.slurm import check_slurm, submit_to_slurm
 from nnunet_axial.training.study import prepare_study
 
 
@@ -33,6 +33,7 @@ def train_variants(
     tag: str | None = None,
     configuration: str | None = None,
     plans: str = "nnUNetPlans",
+    patients: Path | str | None = None,
     npz: bool = False,
     device: str | None = None,
     slurm: Mapping[str, str] | None = None,
@@ -54,10 +55,10 @@ def train_variants(
         if choice.ignored:
             report(f"{choice.name} has no setting {', '.join(choice.ignored)}, and keeps its own way.")
     if slurm is not None:
-        require_slurm()
+        check_slurm(slurm)
     devices = local_devices(device) if slurm is None else []
 
-    study = prepare_study(dataset, choices, wanted_folds, plans)
+    study = prepare_study(dataset, choices, wanted_folds, plans, patients)
     for note in study.notes:
         report(note)
     folders = list(dict.fromkeys(run.model_folder for run in study.runs))

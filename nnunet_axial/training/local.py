@@ -16,10 +16,10 @@ from rich.progress import Progress
 
 from nnunet_axial.data import logs
 from nnunet_axial.inference.devices import choose_device
+from nnunet_axial.stopping import exit_on_sigterm
 from nnunet_axial.terminal import console, progress_bars
 from nnunet_axial.training.preparation import PYTHON
 from nnunet_axial.training.runs import Run
-from nnunet_axial.training.stopping import exit_on_sigterm
 
 TRAIN = [*PYTHON, "-u", "-c", "from nnunetv2.run.run_training import run_training_entry as run; run()"]
 OWN_LINE = re.compile(rf"{logs.STAMP}|#{{20}}")  # the trainer's log, or the frame around its citation

@@ -8,7 +8,13 @@ from pathlib import Path
 import joblib
 
 from nnunet_axial.data.descriptions import read_description
-from nnunet_axial.errors import InputError
+from nnunet_axial.data.formats import Formats
+from nnunet_axial.data.headers import check_spacing, is_sheared
+from nnunet_axial.data.nifti import read_header
+from nnunet_axial.data.parallel import map_cases
+from nnunet_axial.data.schemes import read_scheme
+from nnunet_axial.data.sources import NIFTI_ENDING, stem_of
+from nnunet_axial.errors import InputError, refuse_faults
 from nnunet_axial.folders import dataset_number, datasets_numbered, nnunet_folder
 from nnunet_axial.recipes.plans import resolve
 from nnunet_axial.storage import read_json
@@ -31,6 +37,7 @@ def ensure_planned(dataset: int | str, plans_name: str) -> Path:
     if not plans_path.exists():
         if plans_name != "nnUNetPlans":
             raise InputError(f"There is no {plans_path}. Make it with nnUNetv2_plan_experiment.")
+        _check_raw_headers(nnunet_folder("nnUNet_raw") / found[0].name)
         console.print(f"Planning {found[0].name}")
         _call_nnunet(plans_path.parent, "plan_and_preprocess_entry", "--no_pp", "-npfp", _processes())
     return plans_path
@@ -64,6 +71,42 @@ def ensure_preprocessed(plans_path: Path, configuration: str) -> None:
         unfinished.unlink()
 
 
+def _raw_scans(raw: Path) -> list[Path]:
+    listed = read_description(raw / "dataset.json").listed_cases()
+    return [path for case in listed.values() for path in case.images] or sorted(raw.glob("imagesTr/[!.]*"))
+
+
+def _check_raw_headers(raw: Path) -> None:
+    """nnU-Net would plan and train on whichever of two voxel sizes its reader believes."""
+    description = read_description(raw / "dataset.json")
+    read_scheme(description.content, description.path)
+    paths = {stem_of(path): path for path in _raw_scans(raw) if NIFTI_ENDING.search(path.name)}
+    outcomes = map_cases(lambda path: check_spacing(read_header(path), path), paths, "Checking headers")
+    refuse_faults(outcomes.faults, "Nothing was planned.")
+
+
+def _name_unreadable_files(raw: Path) -> None:
+    """nnU-Net's workers die without saying on which file."""
+    description = read_description(raw / "dataset.json")
+    formats = Formats(description)
+    labels = [case.labels for case in description.listed_cases().values()] or raw.glob("labelsTr/[!.]*")
+
+    def check(path: Path) -> None:
+        image = formats.read([path], channels=1)
+        is_sheared_nifti = NIFTI_ENDING.search(path.name) and is_sheared(image.geometry)
+        if is_sheared_nifti and "overwrite_image_reader_writer" not in description.content:
+            raise InputError(
+                f"{path} has a sheared affine, which SimpleITK refuses. Add "
+                f'"overwrite_image_reader_writer": "NibabelIO" to {description.path}, and plan again.'
+            )
+
+    paths = [path for path in (*_raw_scans(raw), *labels) if path.name.endswith(description.file_ending)]
+    by_name = {f"{path.parent.name}/{path.name}": path for path in paths}
+    refuse_faults(
+        map_cases(check, by_name, "Looking for the cause").faults, "nnU-Net cannot prepare the dataset."
+    )
+
+
 def _processes() -> str:
     return str(min(joblib.cpu_count(), MOST_PROCESSES))
 
@@ -82,5 +125,6 @@ def _call_nnunet(folder: Path, entry: str, *arguments: str) -> None:
     with log.open("w") as file:
         failed = subprocess.call(command, stdout=file, stderr=subprocess.STDOUT, env=environment)
     if failed:
+        _name_unreadable_files(nnunet_folder("nnUNet_raw") / folder.name)
         last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:])
         raise InputError(f"nnU-Net could not prepare {folder.name}. The end of {log}:\n{last_lines}")

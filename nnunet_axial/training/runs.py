@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nnunet_axial.data.run_folders import RunFolder, RunName
+from nnunet_axial.data.run_folders import LOCK, RunFolder, RunName
 from nnunet_axial.errors import InputError
 from nnunet_axial.locks import is_locked
 from nnunet_axial.recipes.plans import Configuration, differences, resolve
 from nnunet_axial.recipes.settings import Recipe
 
-LOCK = "run.lock"
 CHECKPOINTS = ("checkpoint_final.pth", "checkpoint_latest.pth", "checkpoint_best.pth")
 MEANINGS = ("channel_names", "labels", "regions_class_order")
 

@@ -14,19 +14,29 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import distributed, nn
 
+from nnunet_axial.data.descriptions import DATASET_KEY
+from nnunet_axial.data.run_folders import RunFolder
 from nnunet_axial.errors import InputError
 from nnunet_axial.inference.architectures import build_network
 from nnunet_axial.inference.checkpoints import CHECKPOINT_KEY, read_checkpoint, training_cases_of
 from nnunet_axial.inference.models import Model
 from nnunet_axial.locks import exclusive
 from nnunet_axial.networks.acceleration import use_channels_last
+from nnunet_axial.recipes.choices import as_typed
 from nnunet_axial.recipes.plans import entries_for, read_recipe, resolve
 from nnunet_axial.recipes.settings import Recipe, TunedRecipe
+from nnunet_axial.stopping import exit_on_sigterm, plain_errors
 from nnunet_axial.storage import read_json, version_stamp, write_json
-from nnunet_axial.training.data_checks import check_consecutive, check_description, check_labels, split_for
+from nnunet_axial.training.data_checks import (
+    check_cases,
+    check_consecutive,
+    check_description,
+    split_for,
+    with_patients,
+)
+from nnunet_axial.training.mirroring import mirror_axes_for
 from nnunet_axial.training.resuming import newest_checkpoint, write_checkpoint
-from nnunet_axial.training.runs import LOCK, Definition, checkpoints_in
-from nnunet_axial.training.stopping import exit_on_sigterm, plain_errors
+from nnunet_axial.training.runs import LOCK, Definition, checkpoints_in, is_in_use
 from nnunet_axial.training.validation import Validation, next_stages
 
 CUDA = torch.device("cuda")
@@ -36,6 +46,7 @@ class SafeTrainer(nnUNetTrainer):
     recipe_kind: ClassVar[type[Recipe]]
     best_by: ClassVar[str] = "ema_fg_dice"  # the logged value that picks checkpoint_best.pth
     current_epoch: int
+    inference_allowed_mirroring_axes: tuple[int, ...] | None
     _best_ema: float | None
 
     def __init__(
@@ -118,6 +129,22 @@ class SafeTrainer(nnUNetTrainer):
         self._seed_everything(stage=0)
         super().initialize()
 
+    def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple:
+        """A resumed run keeps the axes that it began with, and prediction follows the checkpoint."""
+        resumed_axes = self.inference_allowed_mirroring_axes
+        *others, _ = super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        axes = mirror_axes_for(
+            self.recipe, len(self.configuration_manager.patch_size), self.dataset_json["labels"]
+        )
+        # nnU-Net fails on an empty tuple.
+        self.inference_allowed_mirroring_axes = (
+            (axes or None) if self._resumed_cases is None else resumed_axes
+        )
+        self.print_to_log_file(
+            f"Mirrored axes: {as_typed(tuple(self.inference_allowed_mirroring_axes or ()))}"
+        )
+        return *others, self.inference_allowed_mirroring_axes
+
     def do_split(self) -> tuple[list[str], list[str]]:
         folder = Path(self.preprocessed_dataset_folder_base)
         return split_for(self.fold, self._cases().identifiers, self.dataset_json, folder)
@@ -161,21 +188,24 @@ class SafeTrainer(nnUNetTrainer):
         self._training_cases = sorted(training)
         if self._resumed_cases not in (None, self._training_cases):
             raise InputError(f"{self.fold_folder} was trained on other cases than its fold now has.")
-        check_labels(self._cases(sorted({*training, *validation})), self.label_manager)
+        orientations = check_cases(self._cases(sorted({*training, *validation})), self.label_manager)
         if not self.was_initialized:
             self.initialize()
         if self._resumed_cases is None:
-            self._start_afresh([] if self.fold == "all" else validation)
+            self._start_afresh()
         if self.local_rank == 0:
             with exclusive(model_folder / LOCK, f"A process is stuck starting in {model_folder}.", 60):
                 self.definition.check_folder(model_folder, self.fold_folder)
-                write_json(model_folder / "dataset.json", self.dataset_json)
-                write_json(model_folder / "plans.json", self.plans_manager.plans)
+                notes = version_stamp() | {"orientations": orientations}
+                if is_in_use(model_folder, self.fold_folder):
+                    notes = {**RunFolder.open(model_folder).notes, **notes}
+                write_json(model_folder / "dataset.json", with_patients(self.dataset_json, preprocessed))
+                write_json(model_folder / "plans.json", self.plans_manager.plans | {DATASET_KEY: notes})
                 fingerprint = "dataset_fingerprint.json"
                 write_json(model_folder / fingerprint, read_json(preprocessed / fingerprint))
         self.print_to_log_file(f"{len(training)} training and {len(validation)} validation cases")
 
-    def _start_afresh(self, validation_cases: list[str]) -> None:
+    def _start_afresh(self) -> None:
         """A hook for the first weights of a new run."""
 
     def on_epoch_start(self) -> None:
@@ -202,9 +232,18 @@ class SafeTrainer(nnUNetTrainer):
         raise InputError(message)
 
     def on_validation_epoch_end(self, val_outputs: list[dict]) -> None:
-        # A region that is absent and not predicted scores 1. A NaN would freeze the best checkpoint.
-        outputs = [output | {"tp_hard": output["tp_hard"].astype(float) + 1e-9} for output in val_outputs]
-        super().on_validation_epoch_end(outputs)
+        """A class that the patches lack does not count. If they lack all, the pseudo Dice is 0."""
+        present = np.sum([output["tp_hard"] + output["fn_hard"] for output in val_outputs], axis=0) > 0
+        if self.is_ddp:
+            of_ranks = [present] * distributed.get_world_size()
+            distributed.all_gather_object(of_ranks, present)
+            present = np.any(of_ranks, axis=0)
+        # nnU-Net leaves out a class without any count, but a mean of none would freeze the best checkpoint.
+        outputs = [
+            each | {"fp_hard": each["fp_hard"] * present + (not present.any())} for each in val_outputs
+        ]
+        with np.errstate(invalid="ignore"):
+            super().on_validation_epoch_end(outputs)
 
     def on_epoch_end(self) -> None:
         self.logger.log("epoch_end_timestamps", time.time(), self.current_epoch)
@@ -216,7 +255,7 @@ class SafeTrainer(nnUNetTrainer):
             f"Epoch time: {last['epoch_end_timestamps'] - last['epoch_start_timestamps']:.2f} s"
         )
         # The best goes first: a later checkpoint must not know of a best one that was never written.
-        if self._best_ema is None or last[self.best_by] > self._best_ema:
+        if self._best_ema is None or last[self.best_by] >= self._best_ema:
             self._best_ema = last[self.best_by]
             self.save_checkpoint(str(self.fold_folder / "checkpoint_best.pth"))
         is_last = self.current_epoch == self.num_epochs - 1

@@ -51,11 +51,16 @@ class Batches(Dataset):
         return math.ceil(self.slice_ends[-1] / self.places_in_batch.stop)
 
     def __getitem__(self, step: int) -> list[Sample]:
-        free = round(len(self.places_in_batch) * (1 - self.foreground_share))
-        return [
-            self._sample(step * self.places_in_batch.stop + place, wants_foreground=index >= free)
-            for index, place in enumerate(self.places_in_batch)
-        ]
+        first = step * self.places_in_batch.stop
+        places = enumerate(self.places_in_batch)
+        return [self._sample(first + place, self._wants_foreground(step, index)) for index, place in places]
+
+    def _wants_foreground(self, step: int, index: int) -> bool:
+        """The end of each batch, as in nnU-Net; where that rounds to nothing, of every few batches."""
+        size, share = len(self.places_in_batch), self.foreground_share
+        if (free := round(size * (1 - share))) < size or self.places_in_batch.stop > 1:
+            return index >= free
+        return math.ceil((step + 1) * share) > math.ceil(step * share)
 
     def _sample(self, number: int, wants_foreground: bool) -> Sample:
         random = np.random.default_rng([*self.seed, 0, number])
@@ -63,9 +68,11 @@ class Batches(Dataset):
             self._slice(number) if self.every_slice else (random.integers(len(self.cases.identifiers)), None)
         )
         image, labels, previous, properties = self.cases.load_case(self.cases.identifiers[case])
-        voxel = (
-            None if self.every_slice else self._voxel(random, properties["class_locations"], wants_foreground)
-        )
+        voxel = None
+        if depth is None:
+            voxel = self._voxel(random, properties["class_locations"], wants_foreground)
+        elif wants_foreground and np.greater(image.shape[-2:], self.patch_size).any():
+            voxel = self._voxel_in_slice(random, labels[0, depth])
         warp = self.draw_warp(random) if self.draw_warp else Warp(np.eye(len(self.patch_size)))
         axes = len(self.patch_size)
         extent = (
@@ -113,6 +120,16 @@ class Batches(Dataset):
         chosen = np.random.default_rng([*self.seed, 1, lap]).permutation(self.slice_ends[-1])[place]
         case = int(np.searchsorted(self.slice_ends, chosen, side="right"))
         return case, int(chosen - (self.slice_ends[case - 1] if case else 0))
+
+    def _voxel_in_slice(self, random: np.random.Generator, labels: np.ndarray) -> np.ndarray | None:
+        """Of a random class. nnU-Net's list of locations is a sample of the volume, and may skip a slice."""
+        values = [
+            value for value in count_labels(labels[labels > 0]) if value in (self.annotated_key or [value])
+        ]
+        if not values:
+            return None
+        voxels = np.argwhere(labels == random.choice(values))
+        return voxels[random.integers(len(voxels))]
 
     def _voxel(
         self, random: np.random.Generator, locations: dict, wants_foreground: bool

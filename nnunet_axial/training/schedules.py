@@ -26,9 +26,10 @@ def learning_rate(
 
 
 def _plateaus(dice_by_epoch: Sequence[float]) -> int:
+    """Epochs before anything is found are no plateau."""
     count, best, waited = 0, -math.inf, 0
     for dice in dice_by_epoch:
-        best, waited = (dice, 0) if dice > best else (best, waited + 1)
+        best, waited = (dice, 0) if dice > best or best <= 0 else (best, waited + 1)
         if waited == PLATEAU_EPOCHS:
             count, waited = count + 1, 0
     return count

@@ -1,25 +1,34 @@
 """Variants x folds: checking them all, then writing them into the plans."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_axial.data.run_folders import RunName
+from nnunet_axial.data.run_folders import RunFolder, RunName
 from nnunet_axial.data.splits import read_folds
+from nnunet_axial.errors import InputError
 from nnunet_axial.folders import nnunet_folder
+from nnunet_axial.inference.checkpoints import DamagedCheckpoint, read_checkpoint, training_cases_of
 from nnunet_axial.locks import exclusive
 from nnunet_axial.recipes.choices import Choice, as_typed
-from nnunet_axial.recipes.plans import entries_for, read_recipe, resolve
+from nnunet_axial.recipes.plans import (
+    attention_levels_built,
+    check_attention,
+    entries_for,
+    read_recipe,
+    resolve,
+)
 from nnunet_axial.recipes.settings import AabtsRecipe, Recipe, TunedRecipe
-from nnunet_axial.storage import read_json, write_json
-from nnunet_axial.training.data_checks import check_consecutive, check_description, split_for
+from nnunet_axial.storage import read_json, read_mapping, write_json
+from nnunet_axial.training.data_checks import check_consecutive, check_description, save_patients, split_for
 from nnunet_axial.training.losses import check_loss
+from nnunet_axial.training.mirroring import has_sides
 from nnunet_axial.training.preparation import case_ids_of, ensure_planned, ensure_preprocessed
-from nnunet_axial.training.runs import Definition, Run, is_in_use
-from nnunet_axial.training.warm_start import read_baseline
+from nnunet_axial.training.runs import Definition, Run, checkpoints_in, is_in_use
+from nnunet_axial.training.warm_start import Target, read_baseline
 
 Folds = Sequence[int | str]
 
@@ -32,7 +41,11 @@ class Study:
 
 
 def prepare_study(
-    dataset: int | str, choices: Sequence[Choice], folds: Folds = (), plans_name: str = "nnUNetPlans"
+    dataset: int | str,
+    choices: Sequence[Choice],
+    folds: Folds = (),
+    plans_name: str = "nnUNetPlans",
+    patients: Path | str | None = None,
 ) -> Study:
     """Plan and preprocess if needed. With no `folds`, every fold of the dataset. Nothing trains yet."""
     results = nnunet_folder("nnUNet_results")
@@ -40,6 +53,8 @@ def prepare_study(
     folder = plans_path.parent
     with exclusive(folder / "plans.lock", f"Another command is still preparing {folder}.", wait_seconds=3600):
         planner = _Planner(plans_path, results / folder.name)
+        if patients:
+            save_patients(patients, planner.target.case_ids, folder)
         folds = planner.checked_folds(folds)
         for choice in choices:
             planner.add(choice, folds)
@@ -52,15 +67,20 @@ class _Planner:
 
     def __init__(self, plans_path: Path, results: Path) -> None:
         self.plans_path, self.folder, self.results = plans_path, plans_path.parent, results
-        self.plans = read_json(plans_path)
-        self.dataset_json = read_json(self.folder / "dataset.json")
+        self.plans = read_mapping(plans_path)
+        if not isinstance(self.plans.get("configurations"), dict):
+            raise InputError(
+                f"{plans_path} is not nnU-Net's plans. Delete it to have the dataset planned again."
+            )
+        self.dataset_json = read_mapping(self.folder / "dataset.json")
         check_description(self.dataset_json, self.folder / "dataset.json")
         self.labels = PlansManager(self.plans).get_label_manager(self.dataset_json)
+        self.target = Target(self.folder, self.dataset_json, case_ids_of(self.folder))
         self.study = Study()
         self.bases: dict[str, None] = {}  # an ordered set
 
     def checked_folds(self, folds: Folds) -> Folds:
-        case_ids = case_ids_of(self.folder)
+        case_ids = self.target.case_ids
         if not folds:
             split_for(0, case_ids, self.dataset_json, self.folder)  # makes the folds if there are none
             folds = range(len(read_folds(self.folder / "splits_final.json")))
@@ -115,7 +135,7 @@ class _Planner:
             )
         else:
             check_consecutive(self.labels, self.folder / "dataset.json")
-        recipe = _fit_to_baseline(recipe, folds, self.folder.name, self.dataset_json)
+        recipe = _fit_to_baseline(recipe, folds, self.target)
         waiting_stage = {
             key: value for key, value in configurations.get(choice.name, {}).items() if key == "next_stage"
         }
@@ -125,8 +145,42 @@ class _Planner:
             type(recipe), choice.name, resolve(self.plans, choice.name), self.dataset_json
         )
         definition.check_folder(self._model_folder(choice))
+        if is_in_use(self._model_folder(choice)):
+            self._check_trained_cases(self._model_folder(choice))
+        else:
+            check_attention(definition.configuration)
+        self._note_surprises(choice.name, recipe, definition)
         self.bases[base_name] = None
         return [Run(self._model_folder(choice), str(fold), recipe.epochs) for fold in folds]
+
+    def _check_trained_cases(self, model_folder: Path) -> None:
+        """Of every fold, since they predict together. The dataset may have been converted again."""
+        run, splits = RunFolder.open(model_folder), self.folder / "splits_final.json"
+        folds = read_folds(splits) if splits.exists() else []
+        now = {str(number): fold["train"] for number, fold in enumerate(folds)} | {
+            "all": list(self.target.case_ids)
+        }
+        for fold in (*map(str, run.folds), "all"):
+            trained = None
+            for path in checkpoints_in(run.fold_folder(fold)):
+                with suppress(DamagedCheckpoint):
+                    trained = trained or training_cases_of(read_checkpoint(path, mapped=True))
+            if trained and set(trained) != set(now.get(fold, ())):
+                raise InputError(
+                    f"{run.fold_folder(fold)} was trained on other cases than that fold now has, so it may "
+                    "have seen today's validation or test cases. Give the new run its own name with --tag."
+                )
+
+    def _note_surprises(self, name: str, recipe: Recipe, definition: Definition) -> None:
+        built = attention_levels_built(definition.configuration)
+        if isinstance(recipe, AabtsRecipe) and built != recipe.attention_levels:
+            self.study.notes.append(
+                f"{name} has attention on {built} level(s): this U-Net has room for no more."
+            )
+        if recipe.mirror_axes == "auto" and has_sides(self.dataset_json["labels"]):
+            self.study.notes.append(
+                f"{name} starts new folds without mirroring, since labels are left and right."
+            )
 
     def save(self) -> None:
         for base_name in self.bases:
@@ -140,13 +194,11 @@ class _Planner:
                 write_json(folder / "plans.json", self.plans)
 
 
-def _fit_to_baseline(
-    recipe: Recipe, folds: Sequence[int | str], dataset: str, dataset_json: Mapping[str, Any]
-) -> Recipe:
+def _fit_to_baseline(recipe: Recipe, folds: Folds, target: Target) -> Recipe:
     """Check what each fold would start from, and take its patch size."""
     if not (isinstance(recipe, AabtsRecipe) and recipe.start_from):
         return recipe
     for fold in folds:
-        saved = read_baseline(recipe.start_from, fold, dataset, dataset_json)["init_args"]
+        saved = read_baseline(recipe.start_from, fold, target)["init_args"]
     patch_size = recipe.patch_size or tuple(resolve(saved["plans"], saved["configuration"])["patch_size"])
     return recipe.model_copy(update={"patch_size": patch_size})

@@ -93,9 +93,10 @@ class TunedTrainer(SafeTrainer):
         if self.visits_every_slice:
             one_pass = training.steps_per_pass
             self._set_epoch_length(self.recipe.steps_per_epoch or one_pass)
-            self.num_val_iterations_per_epoch = min(
-                self.num_val_iterations_per_epoch, validation.steps_per_pass
-            )
+            if self.num_val_iterations_per_epoch >= validation.steps_per_pass:
+                self.num_val_iterations_per_epoch = validation.steps_per_pass
+            else:  # a few slices taken in turn may hold no foreground at all
+                validation = replace(validation, every_slice=False)
 
         # On a CPU a busy worker stalls the threads of the step, and costs more than it saves.
         wants_workers = self.device.type != "cpu" or "nnUNet_n_proc_DA" in os.environ

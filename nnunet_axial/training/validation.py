@@ -16,6 +16,8 @@ from nnunetv2.utilities.json_export import recursive_fix_for_json_export
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import distributed
 
+from nnunet_axial.conventions import choose_convention
+from nnunet_axial.data.descriptions import Description
 from nnunet_axial.inference.models import Logits, Model, Prepared
 from nnunet_axial.inference.pipelining import overlapped
 
@@ -65,6 +67,8 @@ class Validation:
         staging = self.fold_folder / f"{case_id}.tmp"  # nnU-Net's writers write in place
         staging.mkdir(exist_ok=True)
         reader.write_seg(model.restore_labels(logits).T, str(staging / name), logits.properties)
+        description = Description(self.preprocessed / "dataset.json", model.dataset_json)
+        choose_convention([description], [case_id]).mark_validation(staging / name)
         if self.saves_probabilities:
             probabilities = model.restore_probabilities(logits).transpose(0, 3, 2, 1)
             np.savez_compressed(staging / f"{case_id}.npz", probabilities=probabilities)

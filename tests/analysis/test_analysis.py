@@ -24,7 +24,7 @@ def test_no_noise_gives_the_plain_dice_and_much_noise_less(cli, trained, tmp_pat
     case, options = trained.case_ids[0], ("--model", trained.aabts, "--no-mirroring")
     source = trained.download / case
     outcome = cli("noise", source, *options, "--sigma", 4, "--out", tmp_path / "noise.csv")
-    assert outcome.code == 0 and f"trained on {case}" in outcome.output
+    assert outcome.code == 0 and f"of 1 case(s): {case}" in outcome.output
     rows = csv.DictReader((tmp_path / "noise.csv").read_text().splitlines())
     dice = {row["sigma"]: float(row["dice"]) for row in rows if row["region"] == "WT"}
     cli("predict", source, tmp_path / "out", *options)

@@ -68,7 +68,7 @@ def test_a_link_that_loops_ends(tmp_path):
     "name",
     [
         f"{CASE}.nii.gz", f"deep/er/{CASE}_pred.nii", f"team_{CASE.lower()}-seg.nii.gz", "00001-000.nii.gz",
-        f"{CASE}/prediction.nii.gz", f"{CASE}/seg.nii.gz",
+        f"{CASE}/prediction.nii.gz",
     ],
 )  # fmt: skip
 def test_a_prediction_is_found_however_it_is_named(tmp_path, name):

@@ -39,8 +39,8 @@ def test_an_id_gives_its_edition_and_task(case_id, values, edition, task):
 
 
 @pytest.mark.parametrize("case_id", ["case_007", "BraTS_001", "BraTS2021_000001", "BraTS-GLI-00000", ""])
-def test_another_id_is_its_own_patient(case_id):
-    assert (is_brats_id(case_id), task_of(case_id), patient_of(case_id)) == (False, None, case_id)
+def test_another_id_has_no_task_and_no_official_patient(case_id):
+    assert (is_brats_id(case_id), task_of(case_id), patient_of(case_id)) == (False, None, None)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ BAD_FILES = {
     "damaged": flip_a_byte(gzip.compress(plain_bytes()), -6),
     "HTML page": b"\n<!DOCTYPE html><html>Sign in</html>",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n",
-    "not a NIfTI-1": b"id,grade\n" * 99,
+    "not a NIfTI": b"id,grade\n" * 99,
     "NaN": plain_bytes(np.full((2, 2, 2), np.nan, np.float32)),
     "the limit is": plain_bytes(dim=[3, 32000, 32000, 32000, 1, 1, 1, 1]),
     "3-D image is needed": plain_bytes(np.zeros((2, 2, 2, 4), np.uint8)),

@@ -7,7 +7,7 @@ import pytest
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 
 from nnunet_axial.brats.editions import EDITIONS
-from nnunet_axial.brats.label_order import label_order
+from nnunet_axial.brats.label_order import LabelOrders
 from nnunet_axial.brats.schemes import describe_dataset, read_tissues, standard_tissues, to_edition, values_in
 from nnunet_axial.data.schemes import check_regions
 from nnunet_axial.errors import InputError
@@ -166,6 +166,6 @@ def test_the_place_decides_the_label_order(tmp_path, files, folder, stated, is_n
     (tmp_path / folder).mkdir(parents=True)
     for name in files:
         (tmp_path / name).write_text(json.dumps(STOCK))
-    scheme = label_order(tmp_path / folder, stated).scheme_for(EDITIONS["2023"])
+    scheme = LabelOrders(stated).of(tmp_path / folder / "a.nii.gz").scheme_for(EDITIONS["2023"])
     written = to_edition(np.arange(4), scheme, EDITIONS["2023"], SOURCE)
     assert written.tolist() == ([0, 2, 1, 3] if is_nnunet else [0, 1, 2, 3])

@@ -3,9 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnunet_axial.brats.editions import patient_of
-from nnunet_axial.data.splits import cross_validation, group_by_patient, hold_out
+from nnunet_axial.data.patients import Patients
+from nnunet_axial.data.splits import cross_validation, hold_out
 from nnunet_axial.data.surveys import fingerprint
 
+groups = Patients(patient_of, {}).groups
 time_points = st.lists(st.integers(1, 4), min_size=3, max_size=60)
 
 
@@ -20,8 +22,8 @@ def patients_in(case_ids):
 @given(time_points)
 def test_each_case_is_validated_once_and_apart_from_its_patient(counts):
     case_ids = ids_of(counts)
-    folds = cross_validation(group_by_patient(case_ids, patient_of))
-    assert folds == cross_validation(group_by_patient(reversed(case_ids), patient_of))
+    folds = cross_validation(groups(case_ids))
+    assert folds == cross_validation(groups(reversed(case_ids)))
     assert len(folds) == min(5, len(counts))
     assert sorted(case_id for fold in folds for case_id in fold["val"]) == case_ids
     assert np.ptp([len(fold["val"]) for fold in folds]) <= max(counts)
@@ -32,7 +34,7 @@ def test_each_case_is_validated_once_and_apart_from_its_patient(counts):
 
 @given(time_points)
 def test_seven_one_two_is_by_patient(counts):
-    fold, test = hold_out(group_by_patient(ids_of(counts), patient_of))
+    fold, test = hold_out(groups(ids_of(counts)))
     sizes = [len(patients_in(part)) for part in (fold["train"], fold["val"], test)]
     assert sorted(fold["train"] + fold["val"] + test) == ids_of(counts)
     assert sum(sizes) == len(counts) and min(sizes) > 0
@@ -41,7 +43,7 @@ def test_seven_one_two_is_by_patient(counts):
 
 def test_a_shared_scan_joins_whole_patients():
     first, second, old = "BraTS-GLI-00008-000", "BraTS-GLI-00008-001", "BraTS2021_00700"
-    assert group_by_patient([first, second, old, "x"], patient_of, [(second, old)]) == [
+    assert Patients(patient_of, {}, [(second, old)]).groups([first, second, old, "x"]) == [
         [first, second, old],
         ["x"],
     ]

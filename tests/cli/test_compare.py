@@ -191,5 +191,5 @@ def test_a_report_replaces_a_report_and_nothing_else(cli, table, tmp_path):
     sources = table("a", dice=NOISE[:1]), table("b", dice=NOISE[1:2])
     assert [cli("compare", *sources, "--out", tmp_path / "r.html").code for _ in range(2)] == [0, 0]
     scores = sources[0].read_text()
-    assert "a.csv exists" in cli("compare", *sources, "--out", tmp_path / "a.html").output
+    assert "a.csv is one of the tables" in cli("compare", *sources, "--out", tmp_path / "a.html").output
     assert sources[0].read_text() == scores

@@ -120,7 +120,7 @@ def test_nnunets_label_order_is_told_by_the_place_or_the_option(evaluate, nnunet
     assert "in a results folder" in outcome.output and dice(outcome.table) == {1}
 
     loose = shutil.copytree(raw / "labelsTr", nnunet_folders / "predictions")
-    assert evaluate().code == 1
+    assert evaluate("--labels", "edition").code == 1
     assert dice(evaluate("--labels", "nnunet").table) == {1}
     shutil.copy(raw / "dataset.json", loose)
     assert dice(evaluate().table) == dice(evaluate(references=raw).table) == {1}
@@ -137,7 +137,7 @@ def test_only_a_score_table_is_overwritten(evaluate, tmp_path):
     assert evaluate().code == evaluate().code == 0
     assert json.loads((tmp_path / "scores.csv.json").read_text())["format_version"] == 1
     (tmp_path / "scores.csv").write_text("id,age\n")
-    assert "did not write it" in evaluate().output
+    assert "has been changed" in evaluate().output
     assert (tmp_path / "scores.csv").read_text() == "id,age\n"
 
 

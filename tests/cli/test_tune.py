@@ -5,6 +5,7 @@ import pytest
 
 from nnunet_axial.brats.rules import RULES
 from nnunet_axial.data.nifti import read_labels, write_labels
+from nnunet_axial.data.run_folders import RunFolder
 from nnunet_axial.evaluation.postprocessing import load_rules, save_rules
 from nnunet_axial.evaluation.tuning import tune_run
 from nnunet_axial.scoring.rules import Rules
@@ -42,9 +43,12 @@ def with_far_speck(labels, case):
 
 def test_false_enhancing_tumour_is_tuned_away_and_saved(cli, raw):
     run = write_run(raw, NAME, with_false_et)
-    assert "Nothing was written" in cli("tune", run, "--dry-run").output and load_rules(run, RULES) is None
+    assert (
+        "Nothing was written" in cli("tune", run, "--dry-run").output
+        and load_rules(RunFolder.open(run), RULES) is None
+    )
     assert "Mean gain: +0.3333" in cli("tune", run).output
-    assert load_rules(run, RULES) == Rules({"small_et": 100}, "legacy")
+    assert load_rules(RunFolder.open(run), RULES) == Rules({"small_et": 100}, "legacy")
 
 
 def test_the_gain_is_that_of_the_scoring_named(raw):
@@ -69,7 +73,7 @@ def test_a_rule_that_helps_only_the_fold_that_chose_it_is_not_kept(raw):
 def test_when_nothing_helps_earlier_rules_are_withdrawn(cli, raw):
     run = write_run(raw, NAME, shifted(0))
     save_rules(Rules({"small_et": 200}), run)
-    assert "No rule helps" in cli("tune", run).output and load_rules(run, RULES) is None
+    assert "No rule helps" in cli("tune", run).output and load_rules(RunFolder.open(run), RULES) is None
 
 
 def test_one_fold_is_split_by_patient_and_training_cases_are_never_used(cli, raw):

@@ -11,6 +11,7 @@ from scipy.spatial.distance import cdist
 from skimage import measure
 
 from nnunet_axial import InputError, compare_runs, evaluate_folders, read_table, tune_run, write_table
+from nnunet_axial.data.run_folders import RunFolder
 from nnunet_axial.data.schemes import read_scheme
 from nnunet_axial.evaluation.postprocessing import load_rules
 from nnunet_axial.scoring.rules import Rules, component_rules
@@ -143,7 +144,7 @@ def test_each_class_gets_its_own_rule(nnunet_folders, cli):
     assert result.rules.thresholds_mm3 == {"liver_components": 20}
     assert result.gain.mean == pytest.approx((1 - 2 * 216 / (2 * 216 + 8)) / 2)
     assert "liver components under 20 mm³ are removed" in cli("tune", run).output
-    assert load_rules(run, result.rules.known) == result.rules
+    assert load_rules(RunFolder.open(run), result.rules.known) == result.rules
 
 
 def test_a_small_piece_of_an_inner_region_joins_the_one_around_it(tmp_path):

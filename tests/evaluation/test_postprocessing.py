@@ -7,11 +7,18 @@ from hypothesis import strategies as st
 
 from nnunet_axial.brats.editions import EDITIONS
 from nnunet_axial.brats.rules import RULES
+from nnunet_axial.data.run_folders import RunFolder
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.postprocessing import RULES_FILE, load_rules, save_rules
 from nnunet_axial.scoring.rules import Rules
 
 ONE_MM = (1.0, 1.0, 1.0)
+
+
+@pytest.fixture
+def results_folder(tmp_path):
+    for name in ("plans.json", "dataset.json"):
+        (tmp_path / name).write_text("{}")
 
 
 def processed(row, edition="2021", spacing=ONE_MM, **thresholds):
@@ -65,15 +72,15 @@ def test_regions_only_shrink_and_the_input_and_its_layout_do_not_matter(seed, th
         assert np.isin(labels[np.isin(result, edition.regions[region])], edition.regions[region]).all()
 
 
-def test_rules_are_kept_with_the_model(tmp_path):
-    assert load_rules(tmp_path, RULES) is None
+def test_rules_are_kept_with_the_model(tmp_path, results_folder):
+    assert load_rules(RunFolder.open(tmp_path), RULES) is None
     save_rules(Rules({"small_et": 200}, "legacy"), tmp_path)
     assert (
-        load_rules(tmp_path, RULES).describe()
+        load_rules(RunFolder.open(tmp_path), RULES).describe()
         == "ET under 200 mm³ in all becomes non-enhancing core (tuned for legacy)"
     )
     save_rules(Rules(), tmp_path)
-    assert load_rules(tmp_path, RULES) is None
+    assert load_rules(RunFolder.open(tmp_path), RULES) is None
 
 
 @pytest.mark.parametrize(
@@ -85,7 +92,7 @@ def test_rules_are_kept_with_the_model(tmp_path):
         ({"thresholds_mm3": {"smal_et": 200}}, "small_et"),
     ],
 )
-def test_a_file_that_cannot_be_followed_is_refused(tmp_path, content, cause):
+def test_a_file_that_cannot_be_followed_is_refused(tmp_path, results_folder, content, cause):
     (tmp_path / RULES_FILE).write_text(json.dumps(content))
     with pytest.raises(InputError, match=cause):
-        load_rules(tmp_path, RULES)
+        load_rules(RunFolder.open(tmp_path), RULES)

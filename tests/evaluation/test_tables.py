@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nnunet_axial.data import spreadsheets
 from nnunet_axial.errors import InputError
-from nnunet_axial.evaluation import tables
 from nnunet_axial.evaluation.tables import ScoreTable, read_table, write_table
 
 CLEAN = "case,region,metric,value\na,WT,dice,0.925\na,WT,hd95,1.414\n"
@@ -67,7 +67,7 @@ def test_an_ambiguous_or_broken_table_is_refused(tmp_path, text, cause):
 def test_other_encodings_later_formats_and_huge_files_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="CSV UTF-8"):
         read(tmp_path, CLEAN, "utf-16")
-    monkeypatch.setattr(tables, "MAX_TABLE_BYTES", 10)
+    monkeypatch.setattr(spreadsheets, "MAX_TABLE_BYTES", 10)
     with pytest.raises(InputError, match="past the limit"):
         read(tmp_path, CLEAN)
     (tmp_path / "scores.csv.json").write_text(json.dumps({"format_version": 2}))

@@ -287,4 +287,11 @@ def test_a_validation_with_nothing_in_it_scores_a_number(dataset):
     trainer.on_validation_epoch_end(
         [{"loss": 0.0, "tp_hard": nothing, "fp_hard": nothing, "fn_hard": nothing}]
     )
-    assert trainer.logger.get_value("ema_fg_dice", -1) == 1
+    assert trainer.logger.get_value("ema_fg_dice", -1) == 0
+
+
+def test_a_class_that_the_patches_lack_does_not_count(dataset):
+    trainer = dataset.trainer()
+    counts = {"tp_hard": np.array([1, 0, 0]), "fp_hard": np.array([2, 0, 9]), "fn_hard": np.zeros(3)}
+    trainer.on_validation_epoch_end([{"loss": 0.0, **counts}])
+    assert trainer.logger.get_value("mean_fg_dice", -1) == 0.5

@@ -1,4 +1,4 @@
-"""Ending a run with a message, or on a signal, in a way that lets it clean up."""
+"""Ending work with a message, or on a signal, in a way that lets it clean up."""
 
 import signal
 import sys
@@ -25,13 +25,16 @@ def plain_errors() -> Iterator[None]:
 
 @contextmanager
 def exit_on_sigterm() -> Iterator[None]:
-    """Unwind instead of dying, unless someone else, such as submitit, handles the signal."""
+    """Unwind instead of dying, on a hang-up too, unless someone such as submitit handles the signal."""
     is_main_thread = threading.current_thread() is threading.main_thread()
-    if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    numbers = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    unhandled = [
+        number for number in numbers if is_main_thread and signal.getsignal(number) == signal.SIG_DFL
+    ]
+    for number in unhandled:
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)
