@@ -76,7 +76,8 @@ class Patients:
 
 
 def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    words = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return "".join(filter(str.isprintable, words))
 
 
 def read_patient_table(path: Path, case_ids: Collection[str]) -> dict[str, str]:

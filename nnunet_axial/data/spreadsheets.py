@@ -1,6 +1,8 @@
 """CSV files, as we write them or as a spreadsheet saved them."""
 
 import csv
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -20,7 +22,7 @@ def read_rows(
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(f"{path} is past the limit of {MAX_TABLE_BYTES // 10**6} MB for a {kind}.")
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig")).split("\n")
         if not (found := _find_header(lines, columns)):
             raise InputError(
                 f"{path} is not a {kind}: it has no header with one each of {', '.join(columns)}."
@@ -30,23 +32,30 @@ def read_rows(
         reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
         for row in reader:
             line, cells = start + 1 + reader.line_num, [cell.strip() for cell in row]
-            if not any(cells) or [cell.lower() for cell in cells] == header:
+            if not any(cells) or list(map(_column_name, cells)) == header:
                 continue
             # An unquoted decimal comma spills into an unnamed column, and would turn 0,93 into 0.
             beyond = zip_longest(cells[last_place:], header[last_place:])
             if len(cells) <= last_place or any(cell and not name for cell, name in beyond):
                 raise InputError(f"{path}, line {line}: the cells {cells} do not fit the header.")
             by_name = dict(zip(header, cells, strict=False))
-            yield line, [by_name.get(name, "").removeprefix("'") for name in (*columns, *optional)]
+            yield (
+                line,
+                [by_name.get(_column_name(name), "").removeprefix("'") for name in (*columns, *optional)],
+            )
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path} is not a CSV file in UTF-8. Save it as `CSV UTF-8`.") from error
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[-_\s]", "", cell.lower())
 
 
 def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]] | None:
     for number, line in enumerate(lines[:MAX_TITLE_LINES]):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            header = [cell.strip().lower() for cell in cells]
+            header = list(map(_column_name, cells))
             if all(header.count(name) == 1 for name in columns):
                 return number, delimiter, header
     return None

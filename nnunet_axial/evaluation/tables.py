@@ -5,6 +5,7 @@ The four columns never change, so a table opens without its companion, in any re
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,7 @@ Column = tuple[str, str]
 def column_key(column: Column) -> Column:
     """Regions match whatever their letter case."""
     region, metric = column
-    return region.strip().casefold(), metric
+    return unicodedata.normalize("NFC", region).strip().casefold(), metric
 
 
 @dataclass(frozen=True)
