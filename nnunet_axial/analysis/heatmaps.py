@@ -86,7 +86,7 @@ def _record(predictor: Predictor, prepared: Prepared, channel: int) -> tuple[np.
         raise InputError(f"{predictor.runs[0].path} has no attention module.")
     data, _ = model.inputs(prepared, mirroring=False)
     logits = model.predict_logits(data, mirroring=False)
-    labels = labels_from((output.float().numpy() for output in logits), model.labels, threshold=0)
+    labels = labels_from(logits, model.labels, threshold=0)
     box, shown = _patch_around(torch.from_numpy(labels > 0), patch_size)
     patch = crop_and_pad_nd(data, box)
 

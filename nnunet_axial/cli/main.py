@@ -11,7 +11,7 @@ from nnunet_axial.stopping import exit_on_sigterm
 from nnunet_axial.terminal import error_console
 
 COMMANDS = (
-    "demo", "convert", "variants", "train", "predict", "evaluate", "compare", "tune",
+    "doctor", "demo", "convert", "variants", "train", "predict", "evaluate", "compare", "tune",
     "noise", "heatmaps", "submit", "container",
 )  # fmt: skip
 

@@ -2,12 +2,15 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from nnunet_axial.cli.options import DeviceOption, FoldsOption, PatientsOption
 from nnunet_axial.terminal import console
+
+if TYPE_CHECKING:
+    from nnunet_axial.training.preview import Preview
 
 
 def train(
@@ -32,6 +35,12 @@ def train(
     slurm_option: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="For sbatch, such as partition=gpu.")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show each run and its memory; train nothing.")
+    ] = False,
+    card_gib: Annotated[
+        float | None, typer.Option(min=0.1, help="With --dry-run: the memory of a GPU that is not here.")
+    ] = None,
 ) -> None:
     """Train variants x folds. Finished runs are skipped and unfinished ones go on with their settings."""
     from nnunet_axial.data.run_folders import short_name
@@ -52,7 +61,14 @@ def train(
         npz=npz,
         device=device,
         slurm=sbatch if slurm else None,
+        dry_run=dry_run,
+        card_gib=card_gib,
     )
+    if dry_run:
+        for each in training.previews:
+            _show_preview(each)
+        console.print("Nothing was trained.\nNext: the same command without --dry-run")
+        return
     if training.jobs:
         for title, job in training.jobs.items():
             console.print(f"{title}: job {job}")
@@ -70,3 +86,13 @@ def train(
         console.print(f"Next: nnunet-axial compare {' '.join(names)} --out report.html")
     else:
         console.print(f"Next: nnunet-axial predict INPUT OUTPUT --model {names[-1]}")
+
+
+def _show_preview(run: "Preview") -> None:
+    length = f"{run.steps:,} steps" if run.steps else f"{run.epochs} passes over the slices"
+    room = f" of {run.room_bytes / 2**30:.1f}" if run.room_bytes else ""
+    console.print(f"{run.name}: {run.network}, {run.parameters:,} parameters", style="bold")
+    console.print(f"  patch {'x'.join(map(str, run.patch))}, batch {run.batch}, {length} for each fold")
+    console.print(f"  peak memory about {run.peak_bytes / 2**30:.1f}{room} GiB on {run.device}")
+    if run.advice:
+        console.print(f"  That does not fit. {run.advice}")

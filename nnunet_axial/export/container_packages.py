@@ -15,6 +15,7 @@ import nnunet_axial
 DISTRIBUTION = "nnunet-axial"
 # PyTorch's Linux wheel chooses these itself. Pins from another of its builds would conflict with it.
 GPU_LIBRARIES = ("nvidia-", "cuda-", "triton")
+PYTORCH, PYTORCH_INDEX = ("torch", "torchvision"), "https://download.pytorch.org/whl"
 WHEEL = b"Wheel-Version: 1.0\nGenerator: nnunet-axial\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
@@ -31,7 +32,9 @@ def pinned_requirements() -> list[str]:
             installed = metadata.distribution(name)
         except metadata.PackageNotFoundError:
             continue  # needed only on Linux, so pip chooses it there
-        versions[name] = Version(installed.version).public  # PyPI has no `+cpu`
+        version = Version(installed.version)
+        is_gpu_build = name in PYTORCH and (version.local or "").startswith(("cu", "rocm"))
+        versions[name] = str(version) if is_gpu_build else version.public  # PyPI's build in place of `+cpu`
         for needed in map(Requirement, installed.requires or ()):
             on_linux = {
                 "extra": extra,
@@ -41,7 +44,11 @@ def pinned_requirements() -> list[str]:
             }
             if not needed.marker or needed.marker.evaluate(on_linux):
                 waiting += [(canonicalize_name(needed.name), each) for each in ("", *needed.extras)]
-    return [f"{name}=={version}" for name, version in sorted(versions.items()) if name != DISTRIBUTION]
+    builds = {Version(version).local for version in versions.values()} - {None}
+    indexes = [f"--extra-index-url {PYTORCH_INDEX}/{build}" for build in sorted(map(str, builds))]
+    return indexes + [
+        f"{name}=={version}" for name, version in sorted(versions.items()) if name != DISTRIBUTION
+    ]
 
 
 def write_wheel(folder: Path) -> Path:

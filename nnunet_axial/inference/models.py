@@ -17,7 +17,7 @@ from nnunet_axial.data.images import FLAT_DEPTH, MAX_VOXELS, Image, describe_sha
 from nnunet_axial.data.orientations import turn_channels, turned
 from nnunet_axial.errors import InputError
 from nnunet_axial.inference.decisions import labels_from
-from nnunet_axial.inference.devices import reuse_freed_memory
+from nnunet_axial.inference.devices import is_out_of_memory, reuse_freed_memory, tuned_convolutions
 from nnunet_axial.inference.resampling import FastConfiguration
 from nnunet_axial.inference.screening import predict_fast
 from nnunet_axial.inference.tiling import Tiling
@@ -166,10 +166,8 @@ class Model:
         networks = [partial(run_network, network) for network in self.networks]
         mirror_axes = self.mirror_axes if mirroring else ()
         tiling = Tiling(data, networks, self.configuration.patch_size, mirror_axes, self.device)
-        logits = predict_fast(tiling, self.foreground_probabilities) if fast else tiling.predict()
-        if not all(output.float().sum().isfinite() for output in logits):
-            raise InputError("the network's output is not a number. Its weights may have diverged.")
-        return logits
+        with tuned_convolutions():
+            return predict_fast(tiling, self.foreground_probabilities) if fast else tiling.predict()
 
     def foreground_probabilities(self, logits: Tensor) -> Tensor:
         logits = logits.float()
@@ -177,21 +175,37 @@ class Model:
 
     def restore_labels(self, logits: Logits) -> np.ndarray:
         """(x, y, z) on the image's own grid."""
-        cropped = labels_from(self._resampled(logits), self.labels, threshold=0)
+        cropped = self._restored(logits, partial(labels_from, manager=self.labels, threshold=0))
         return self._uncropped(cropped[None], logits, background=0)[0]
 
     def restore_probabilities(self, logits: Logits) -> np.ndarray:
         """(output, x, y, z) on the image's own grid."""
-        cropped = self.labels.apply_inference_nonlin(np.stack(list(self._resampled(logits)))).numpy()
+
+        def probabilities(outputs: Iterator[Tensor]) -> np.ndarray:
+            return self.labels.apply_inference_nonlin(torch.stack(list(outputs))).cpu().numpy()
+
+        cropped = self._restored(logits, probabilities)
         return self._uncropped(cropped, logits, background=0 if self.labels.has_regions else 1)
 
-    def _resampled(self, logits: Logits) -> Iterator[np.ndarray]:
+    @torch.inference_mode()
+    def _restored(self, logits: Logits, decide: Callable[[Iterator[Tensor]], np.ndarray]) -> np.ndarray:
+        """On the logits' device, so that only the result is copied; on the host if there is no room."""
+        try:
+            return decide(self._resampled(logits))
+        except RuntimeError as error:
+            if logits.values.is_cpu or not is_out_of_memory(error):
+                raise
+        return decide(self._resampled(replace(logits, values=logits.values.cpu())))
+
+    def _resampled(self, logits: Logits) -> Iterator[Tensor]:
+        extremes = torch.stack([logits.values.amin(), logits.values.amax()])
+        if not extremes.isfinite().all():
+            raise InputError("the network's output is not a number. Its weights may have diverged.")
         shape = logits.properties["shape_after_cropping_and_before_resampling"]
         spacing = [logits.properties["spacing"][axis] for axis in self.plans.transpose_forward]
         planned = [spacing[0], *self.configuration.spacing][-3:]
-        resample = self._fast_configuration.resampling_fn_probabilities
         for output in logits.values:
-            yield np.asarray(resample(output[None].float(), shape, planned, spacing)[0])
+            yield self._fast_configuration.resample_logits(output[None], shape, planned, spacing)[0]
 
     def _uncropped(self, cropped: np.ndarray, logits: Logits, background: int) -> np.ndarray:
         """Outside the crop, the first channel is `background` and the others are 0."""
@@ -205,5 +219,5 @@ class Model:
 
 def run_network(network: nn.Module, batch: Tensor) -> Tensor:
     """Gives a stock network the tuned path. Ours choose their own precision."""
-    with mixed_precision(batch.device, "auto"):
+    with mixed_precision(batch.device, "auto", training=False):
         return network(channels_last(batch))

@@ -197,7 +197,7 @@ class Predictor:
         mean = None
         if probabilities or len(self.models) > 1:
             mean = self._mean_probabilities(logits)
-            labels = labels_from(mean, self.models[0].labels, threshold=0.5)
+            labels = labels_from(torch.from_numpy(mean), self.models[0].labels, threshold=0.5)
         else:
             labels = self.models[0].restore_labels(logits[0])
         convention = labelling.convention

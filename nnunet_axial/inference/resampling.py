@@ -19,18 +19,20 @@ NEGLIGIBLE_WEIGHT = 1e-9  # a spline's tails end as denormal numbers, which are 
 class FastConfiguration(ConfigurationManager):
     """For nnU-Net's preprocessing and export. Plans that name another function keep it."""
 
-    def _resampling(self, what: str, stock: Any) -> Any:
-        if self.configuration[f"resampling_fn_{what}"] != STOCK_FUNCTION:
-            return stock
-        return partial(resample, **self.configuration[f"resampling_fn_{what}_kwargs"])
+    def _ours(self, what: str) -> Any:
+        is_stock = self.configuration[f"resampling_fn_{what}"] == STOCK_FUNCTION
+        return partial(resample, **self.configuration[f"resampling_fn_{what}_kwargs"]) if is_stock else None
 
     @property
     def resampling_fn_data(self) -> Any:
-        return self._resampling("data", super().resampling_fn_data)
+        ours = self._ours("data")
+        return (lambda *arguments: ours(*arguments).numpy()) if ours else super().resampling_fn_data
 
-    @property
-    def resampling_fn_probabilities(self) -> Any:
-        return self._resampling("probabilities", super().resampling_fn_probabilities)
+    def resample_logits(self, logits: Tensor, *grids: Sequence[float]) -> Tensor:
+        """On their own device, if the function is ours."""
+        if ours := self._ours("probabilities"):
+            return ours(logits, *grids)
+        return torch.as_tensor(self.resampling_fn_probabilities(logits.float().cpu(), *grids))
 
     @property
     def resampling_fn_seg(self) -> Any:
@@ -49,16 +51,16 @@ def resample(
     order_z: int = 0,
     force_separate_z: bool | None = False,
     separate_z_anisotropy_threshold: float = ANISO_THRESHOLD,
-) -> np.ndarray:
+) -> Tensor:
     """(channels, *shape) in float32. The arguments are those of nnU-Net's function."""
     source = torch.as_tensor(data).float()
     if list(source.shape[1:]) == list(shape):
-        return source.numpy()
+        return source
     _, thick_axis = determine_do_sep_z_and_axis(
         force_separate_z, spacing, new_spacing, separate_z_anisotropy_threshold
     )
     channels = [_resample_channel(channel, shape, thick_axis, order, order_z) for channel in source]
-    return (channels[0][None] if len(channels) == 1 else torch.stack(channels)).numpy()
+    return channels[0][None] if len(channels) == 1 else torch.stack(channels)
 
 
 def _resample_channel(
@@ -76,7 +78,7 @@ def _resample_channel(
 def _along(source: Tensor, axis: int, length: int, order: int) -> Tensor:
     if source.shape[axis] == length:
         return source
-    weights = _weights(source.shape[axis], int(length), order)
+    weights = _weights(source.shape[axis], int(length), order, source.device)
     if order == 0:
         return source.index_select(axis, weights.argmax(1))
     if axis == 0:
@@ -85,7 +87,7 @@ def _along(source: Tensor, axis: int, length: int, order: int) -> Tensor:
 
 
 @lru_cache(maxsize=16)
-def _weights(old_length: int, new_length: int, order: int) -> Tensor:
+def _weights(old_length: int, new_length: int, order: int, device: torch.device) -> Tensor:
     """(new, old): what SciPy makes of each voxel alone."""
     places = old_length / new_length * (np.arange(new_length) + 0.5) - 0.5
     columns = [
@@ -93,4 +95,4 @@ def _weights(old_length: int, new_length: int, order: int) -> Tensor:
     ]
     weights = np.column_stack(columns)
     weights[np.abs(weights) < NEGLIGIBLE_WEIGHT] = 0
-    return torch.from_numpy(weights.astype(np.float32))
+    return torch.from_numpy(weights.astype(np.float32)).to(device)

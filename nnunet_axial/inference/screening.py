@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 
 import torch
@@ -17,6 +18,10 @@ SLAB_DEPTH = 8
 
 def predict_fast(tiling: Tiling, probabilities_of: Callable[[Tensor], Tensor]) -> Tensor:
     """Approaches `tiling.predict()`: the tiles and their weights are the same, but each gets fewer views."""
+    return tiling.on_device_if_it_fits(partial(_screen, probabilities_of=probabilities_of))
+
+
+def _screen(tiling: Tiling, probabilities_of: Callable[[Tensor], Tensor]) -> Tensor:
     orders = [_views_in_turn(tiling, number) for number in range(len(tiling.tiles))]
     kept: list[TileLogits] = []
 

@@ -11,11 +11,16 @@ from nnunetv2.inference.sliding_window_prediction import compute_steps_for_slidi
 from torch import Tensor
 from torch.nn import functional as F
 
+from nnunet_axial.errors import InputError
+from nnunet_axial.inference.devices import free_bytes, is_out_of_memory
+
 Network = Callable[[Tensor], Tensor]
 Tile = tuple[slice, ...]
 
 CPU_BATCH_VOXELS = 2**18  # larger batches only fall out of the cache
-GPU_BYTES_PER_VOXEL = 2_000  # a generous guess; a batch that does not fit is halved
+GPU_BATCH_VOXELS = 2**21  # enough to fill a card
+GPU_BYTES_PER_VOXEL = 1_000  # a generous guess; a batch that does not fit is halved
+OUTPUTS_AT_ONCE = 8
 MOST_FLOAT32_LOGITS = 2**27  # more are blended in float16, as nnU-Net blends all
 
 
@@ -59,16 +64,38 @@ class Tiling:
         self.mirrors = [tuple(compress(axes, flips)) for flips in product((0, 1), repeat=len(axes))]
         self.views = [View(*view) for view in product(range(len(networks)), self.mirrors)]
         self.weight = _gaussian(patch)
-        self.total_weight = torch.zeros(self.volume.shape[1:])
+        self.batch_size = _batch_size(device, math.prod(patch))
+
+    def on_device_if_it_fits(self, work: Callable[["Tiling"], Tensor]) -> Tensor:
+        """The volume and its blend stay on the device, unless they leave no room for one tile's pass."""
+        volume = self.volume
+        for home in dict.fromkeys((self.device, torch.device("cpu"))):
+            try:
+                self._settle(volume, home)
+                return work(self)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            self.volume = self.total_weight = volume  # frees the device's copies
+            torch.cuda.empty_cache()
+        raise InputError(
+            f"the memory of {self.device} ran out even for one tile. Free some, or pass --device cpu."
+        )
+
+    def _settle(self, volume: Tensor, home: torch.device) -> None:
+        self.volume, self.weight = volume.to(home), self.weight.to(home)
+        self.total_weight = self.volume.new_zeros(volume.shape[1:])
         for tile in self.tiles:
             self.total_weight[tile] += self.weight
-        self.batch_size = max(1, _batch_voxels(device) // math.prod(patch))
 
     def is_large(self, outputs: int) -> bool:
         return outputs * self.total_weight.numel() > MOST_FLOAT32_LOGITS
 
     def predict(self) -> Tensor:
         """From every view of every tile."""
+        return self.on_device_if_it_fits(Tiling._blend_every_view)
+
+    def _blend_every_view(self) -> Tensor:
         return self.blend(self.look([self.views] * len(self.tiles)), [len(self.views)] * len(self.tiles))
 
     def look(self, views: Sequence[Sequence[View]]) -> Iterator[TileLogits]:
@@ -77,9 +104,7 @@ class Tiling:
             Pass(view.network, tile, view.mirror) for tile, own in enumerate(views) for view in own
         )
         for network, of_network in groupby(passes, key=attrgetter("network")):
-            outputs = self._run(self.networks[network], list(of_network))
-            for tile, of_tile in groupby(outputs, key=attrgetter("tile")):
-                yield TileLogits(tile, _sum(each.logits for each in of_tile).cpu())
+            yield from self._run(self.networks[network], list(of_network))
 
     def blend(self, sums: Iterable[TileLogits], view_counts: Sequence[int]) -> Tensor:
         """Logits (outputs, depth, height, width), from what `look` yields."""
@@ -87,45 +112,52 @@ class Tiling:
         for each in sums:
             if not blended.numel():
                 dtype = torch.float16 if self.is_large(len(each.logits)) else torch.float32
-                blended = torch.zeros(len(each.logits), *self.total_weight.shape, dtype=dtype)
+                blended = self.volume.new_zeros(len(each.logits), *self.total_weight.shape, dtype=dtype)
             tile = self.tiles[each.tile]
             # Shares that add up to 1, because a tile's own weights would underflow float16 in its corners.
             share = self.weight / self.total_weight[tile] / view_counts[each.tile]
-            for output, logits in zip(blended[:, *tile], each.logits, strict=True):
-                output.addcmul_(logits, share)
+            # On a CPU, a few outputs at a time: PyTorch converts between types by copying.
+            step = OUTPUTS_AT_ONCE if blended.is_cpu else len(blended)
+            for outputs, logits in zip(blended[:, *tile].split(step), each.logits.split(step), strict=True):
+                outputs.addcmul_(logits, share)
+            del each, logits  # or they would still be held during the next pass
         return blended[:, *self.unpadded]
 
     def _run(self, network: Network, passes: list[Pass]) -> Iterator[TileLogits]:
+        """One sum for each tile, as soon as its last pass is done."""
+        sums: dict[int, Tensor] = {}
         done = 0
         while done < len(passes):
             batch = passes[done : done + self.batch_size]
             try:
                 outputs = self._run_batch(network, batch)
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
+            except RuntimeError as error:
+                if len(batch) == 1 or not is_out_of_memory(error):
                     raise
                 self.batch_size = len(batch) // 2
                 continue
+            _add_unmirrored(outputs, batch, sums)
+            del outputs
             done += len(batch)
-            while outputs:  # so that none is still held during the next batch
-                yield outputs.pop(0)
+            upcoming = passes[done].tile if done < len(passes) else None
+            for tile in [tile for tile in sums if tile != upcoming]:
+                yield TileLogits(tile, sums.pop(tile).to(self.volume.device))
 
-    def _run_batch(self, network: Network, batch: list[Pass]) -> list[TileLogits]:
+    def _run_batch(self, network: Network, batch: list[Pass]) -> Tensor:
         tiles = {each.tile: self.volume[:, *self.tiles[each.tile]] for each in batch}
         tiles = {number: tile.to(self.device) for number, tile in tiles.items()}
-        inputs = torch.stack([tiles[each.tile].flip(each.mirror) for each in batch])
-        outputs = network(inputs[:, :, 0])[:, :, None] if self.is_2d else network(inputs)
-        return [
-            TileLogits(each.tile, output.flip(each.mirror))
-            for each, output in zip(batch, outputs, strict=True)
-        ]
+        inputs = torch.stack([_mirrored(tiles[each.tile], each.mirror) for each in batch])
+        return network(inputs[:, :, 0])[:, :, None] if self.is_2d else network(inputs)
 
 
-def _sum(terms: Iterator[Tensor]) -> Tensor:
-    total = next(terms).float()
-    for term in terms:
-        total += term
-    return total
+def _mirrored(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return tensor.flip(axes) if axes else tensor
+
+
+def _add_unmirrored(outputs: Tensor, batch: list[Pass], sums: dict[int, Tensor]) -> None:
+    for each, output in zip(batch, outputs, strict=True):
+        logits = _mirrored(output, each.mirror)
+        sums[each.tile] = sums[each.tile].add_(logits) if each.tile in sums else logits.float()
 
 
 def _padded(volume: Tensor, patch: Sequence[int]) -> tuple[Tensor, Tile]:
@@ -159,7 +191,8 @@ def _gaussian(patch: Iterable[int]) -> Tensor:
     return weight
 
 
-def _batch_voxels(device: torch.device) -> int:
-    if device.type == "cuda":
-        return min(torch.cuda.mem_get_info(device)[1] // GPU_BYTES_PER_VOXEL, 2**24)
-    return CPU_BATCH_VOXELS
+def _batch_size(device: torch.device, patch_voxels: int) -> int:
+    if device.type != "cuda":
+        return max(1, CPU_BATCH_VOXELS // patch_voxels)
+    fitting = min(free_bytes(device) // GPU_BYTES_PER_VOXEL, GPU_BATCH_VOXELS) // patch_voxels
+    return 2 ** max(0, fitting.bit_length() - 1)  # few sizes, because cuDNN tunes itself anew for each

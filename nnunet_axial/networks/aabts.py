@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from nnunet_axial.networks.acceleration import Precision, channels_last, mixed_precision, use_channels_last
 from nnunet_axial.networks.attention import AxialAttention, ResidualAxialAttention
 from nnunet_axial.networks.folding import upsample_and_convolve
+from nnunet_axial.networks.kernels import kernels_for
 
 AUXILIARY_HEADS = 3
 
@@ -60,7 +61,7 @@ class AabtsDecoder(nn.Module):
         x, outputs = skips.pop(), []
         for index, (upsample, convolutions) in enumerate(zip(self.transpconvs, self.stages, strict=True)):
             name, skip = str(index), skips.pop()
-            if not skips:
+            if not skips and kernels_for(x).folds_layers:
                 x = run(self._full_size_stage, x, skip)
             elif name in self.attention:
                 x = run(self.attention[name], upsample(x))
@@ -110,7 +111,7 @@ class AabtsNet(nn.Module):
         use_channels_last(self)
 
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
-        with mixed_precision(image.device, self.options.precision):
+        with mixed_precision(image.device, self.options.precision, self.training):
             x, skips = channels_last(image), []
             if getattr(self.encoder, "stem", None) is not None:
                 x = self.encoder.stem(x)

@@ -16,16 +16,21 @@ _CPU_FEATURES: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)(
 CPU_HAS_BF16 = bool(_CPU_FEATURES.get("avx512_bf16") or _CPU_FEATURES.get("amx_bf16"))
 
 
-def compute_dtype(device: torch.device, precision: Precision) -> torch.dtype:
-    if precision != "auto":
+def compute_dtype(device: torch.device, precision: Precision, training: bool = True) -> torch.dtype:
+    """A model may predict on another device than it trained on, where its precision would be emulated."""
+    if precision == "fp32" or (precision != "auto" and training):
         return _DTYPES[precision]
-    if device.type == "cuda":
-        return torch.float16
-    return torch.bfloat16 if device.type == "cpu" and CPU_HAS_BF16 else torch.float32
+    if device.type == "cpu":
+        return torch.bfloat16 if CPU_HAS_BF16 else torch.float32
+    if device.type != "cuda":
+        return torch.float32
+    if precision == "bf16":  # perhaps chosen because float16 overflowed
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    return torch.float16
 
 
-def mixed_precision(device: torch.device, precision: Precision) -> torch.autocast:
-    dtype = compute_dtype(device, precision)
+def mixed_precision(device: torch.device, precision: Precision, training: bool = True) -> torch.autocast:
+    dtype = compute_dtype(device, precision, training)
     kind = "cpu" if device.type == "meta" else device.type
     if dtype == torch.float32:
         return torch.autocast(kind, enabled=False)

@@ -54,9 +54,14 @@ class ResidualAxialAttention(AxialAttention):
     def forward(self, features: Tensor) -> Tensor:
         x = features.movedim(1, -1)
         for axis, attention in enumerate(self.axes, start=1):
-            normalised = self.positions(F.rms_norm(x, x.shape[-1:], eps=1e-6))
+            normalised = self.positions(_rms_norm(x))
             x = x + attention(normalised.movedim(axis, -2)).movedim(-2, axis)
         return x.movedim(-1, 1)
+
+
+def _rms_norm(x: Tensor) -> Tensor:
+    with torch.autocast("cuda", enabled=False):  # it sums in float32 anyway; autocast would store that too
+        return F.rms_norm(x, x.shape[-1:], eps=1e-6)
 
 
 class FullAttention(nn.Module):

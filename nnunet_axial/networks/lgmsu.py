@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from nnunet_axial.networks.acceleration import Precision, channels_last, mixed_precision, use_channels_last
 from nnunet_axial.networks.attention import AxialAttention, FullAttention, ShiftedWindowAttention
 from nnunet_axial.networks.deformable import AxialDeformableAttention, DeformableAttention
+from nnunet_axial.networks.kernels import kernels_for
 from nnunet_axial.networks.resizing import upsample
 
 ENCODER_WIDTHS = (64, 128, 256, 512, 512)
@@ -92,7 +93,7 @@ def _convolve_with_image(main: Any, widening: Any, image: Tensor, x: Tensor) -> 
     width = widening.out_channels
     matrix = torch.cat([widening.weight.flatten(1), widening.bias[:, None]], 1)
     filler = -matrix.shape[1] % 16  # convolutions are fastest on whole blocks of channels
-    if matrix.shape[1] + filler >= width:
+    if matrix.shape[1] + filler >= width or not kernels_for(x).folds_layers:
         return main(torch.cat([widening(image), x], 1))
     neighbourhoods = F.unfold(image, 3, padding=1).mT.unflatten(1, image.shape[2:]).to(x.dtype)
     neighbourhoods = F.pad(F.pad(neighbourhoods, (0, 1), value=1), (0, filler))
@@ -172,5 +173,5 @@ class LgmsuNet(nn.Module):
         use_channels_last(self)
 
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
-        with mixed_precision(image.device, self.options.precision):
+        with mixed_precision(image.device, self.options.precision, self.training):
             return self.decoder(self.encoder(channels_last(image)))

@@ -1,10 +1,14 @@
 """An instance norm that keeps channels-last tensors as they are. PyTorch's copies them twice."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nnunet_axial.networks.kernels import kernels_for
 
 # PyTorch's channels-last CPU kernels add a channel's voxels one by one in float32, which goes badly
 # wrong on a large constant background. Treating runs of voxels as extra channels keeps each sum short.
@@ -19,12 +23,21 @@ class InstanceNorm(nn.Module):
         self.weight, self.bias, self.eps = weight, bias, eps
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and not torch.compiler.is_compiling():
-            return _CpuInstanceNorm.apply(x, self.weight, self.bias, self.eps)
-        voxels = x.movedim(1, -1).float()
-        variance, mean = torch.var_mean(voxels, tuple(range(1, x.ndim - 1)), correction=0, keepdim=True)
-        scale = self.weight * torch.rsqrt(variance + self.eps)
-        return torch.addcmul(self.bias - mean * scale, voxels, scale).to(x.dtype).movedim(-1, 1)
+        norm = NORMS[kernels_for(x).norm]
+        return norm(x, self.weight, self.bias, self.eps)
+
+
+def _by_formula(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    voxels = x.movedim(1, -1).float()
+    variance, mean = torch.var_mean(voxels, tuple(range(1, x.ndim - 1)), correction=0, keepdim=True)
+    scale = weight * torch.rsqrt(variance + eps)
+    return torch.addcmul(bias - mean * scale, voxels, scale).to(x.dtype).movedim(-1, 1)
+
+
+def _by_batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Over one sample the two norms are the same, and a GPU's batch norm takes channels-last as it is."""
+    samples = [F.batch_norm(sample, None, None, weight, bias, True, 0.0, eps) for sample in x.split(1)]
+    return torch.cat(samples) if len(samples) > 1 else samples[0]
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -83,3 +96,10 @@ class _CpuInstanceNorm(torch.autograd.Function):
         to_x = _scale_and_shift(x, slope, -scale * to_bias / voxels - slope * mean)
         _as_rows(to_x).addcmul_(gradient_rows, scale.repeat(1, run)[:, None])
         return to_x, to_weight.sum(0), to_bias.sum(0), None
+
+
+NORMS: dict[str, Callable[[Tensor, Tensor, Tensor, float], Tensor]] = {
+    "columns": _CpuInstanceNorm.apply,
+    "batch": _by_batch_norm,
+    "formula": _by_formula,
+}

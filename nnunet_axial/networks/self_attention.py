@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nnunet_axial.networks.kernels import kernels_for
+
 MOST_LINES_PER_KERNEL = 65_535  # the limit of CUDA's fused attention
 LONGEST_SHORT_LINE = 128
 
@@ -12,12 +14,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
     """Equations 4-6 on (lines, heads, length, width). `mask` is added to the scores."""
     # Where plain products beat the fused CPU kernel, whose backward pass is slow. Not in float16, whose
     # scores would overflow.
-    shortest = 1 if query.requires_grad else 32
-    if query.is_cpu and query.dtype == torch.bfloat16 and shortest <= query.shape[-2] <= LONGEST_SHORT_LINE:
+    is_short_bf16 = query.dtype == torch.bfloat16 and query.shape[-2] <= LONGEST_SHORT_LINE
+    if is_short_bf16 and not kernels_for(query).fuses_attention:
         scores = (query * query.shape[-1] ** -0.5) @ key.contiguous().mT  # eq. 4
         weights = (scores if mask is None else scores + mask).softmax(-1)  # eq. 5
         return weights @ value  # eq. 6
-    if query.is_cpu or mask is not None or len(query) <= MOST_LINES_PER_KERNEL:
+    if mask is not None or len(query) <= MOST_LINES_PER_KERNEL:
         return F.scaled_dot_product_attention(query, key, value, mask)
     parts = zip(*(x.split(MOST_LINES_PER_KERNEL) for x in (query, key, value)), strict=True)
     return torch.cat([attend(*part) for part in parts])

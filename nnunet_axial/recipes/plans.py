@@ -1,7 +1,7 @@
 """A recipe's place in nnU-Net's plans: the `recipe` block of a configuration."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -132,3 +132,28 @@ def differences(kind: type[Recipe], saved: Configuration, wanted: Configuration,
         for key in before | after
         if before.get(key) != after.get(key)
     ]
+
+
+def plain_configuration(length: int, widths: Sequence[int]) -> Configuration:
+    """As nnU-Net plans a cubic patch, for trials that have no dataset."""
+    stages = len(widths)
+    arguments = {
+        "n_stages": stages,
+        "features_per_stage": list(widths),
+        "kernel_sizes": [[3] * 3] * stages,
+        "strides": [[1] * 3] + [[2] * 3] * (stages - 1),
+        "n_conv_per_stage": [2] * stages,
+        "n_conv_per_stage_decoder": [2] * (stages - 1),
+        "conv_op": "torch.nn.Conv3d",
+        "conv_bias": True,
+        "norm_op": "torch.nn.InstanceNorm3d",
+        "norm_op_kwargs": {"eps": 1e-5, "affine": True},
+        "nonlin": "torch.nn.LeakyReLU",
+        "nonlin_kwargs": {"inplace": True},
+    }
+    architecture = {
+        "network_class_name": "dynamic_network_architectures.architectures.unet.PlainConvUNet",
+        "arch_kwargs": arguments,
+        "_kw_requires_import": ["conv_op", "norm_op", "nonlin"],
+    }
+    return {"patch_size": [length] * 3, "batch_size": 2, "architecture": architecture}

@@ -30,8 +30,8 @@ Augmentation = Literal["aabts", "lgmsu", "nnunet", "none"]
 LossName = Literal["dice-bce", "dice", "focal", "dice-ce"]
 
 NONE_MEANS = {"augmentation": "none", "mirror_axes": ()}  # for any other setting, no value
-# These change neither the model nor what it learns, so they may differ between folds and resumes.
-FREE_SETTINGS = {"checkpoint_minutes", "activation_checkpointing"}
+# These change what a model learns by rounding at most, so they may differ between folds and resumes.
+FREE_SETTINGS = {"checkpoint_minutes", "activation_checkpointing", "precision"}
 
 
 class Recipe(BaseModel):
@@ -89,7 +89,7 @@ class TunedRecipe(Recipe):
     attention_rate: Positive = 1
     """The attention's learning rate, as a share of the other layers'."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """auto: fp16 on CUDA, bf16 on a CPU that has it, otherwise fp32."""
+    """auto: fp16 on CUDA, bf16 on a CPU that has it, otherwise fp32. A resume may change it."""
 
 
 class AabtsRecipe(TunedRecipe):

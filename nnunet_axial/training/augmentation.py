@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform, ImageOnlyTransform
 from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
+from batchgeneratorsv2.transforms.intensity.gaussian_noise import GaussianNoiseTransform
 from batchgeneratorsv2.transforms.nnunet.random_binary_operator import ApplyRandomBinaryOperatorTransform
 from batchgeneratorsv2.transforms.nnunet.remove_connected_components import (
     RemoveRandomConnectedComponentFromOneHotEncodingTransform,
 )
-from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
+from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform, blur_dimension
 from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from batchgeneratorsv2.transforms.utils.random import RandomTransform
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
@@ -35,16 +36,25 @@ class Batch(NamedTuple):
     annotated: Tensor | None  # (batch, 1, *patch): 0 on the ignore label, if there is one
 
 
-class Gamma(GammaTransform):
-    """Draws its parameters on the host: reading them back from a GPU would wait for the step before."""
+class DrawnOnHost(ImageOnlyTransform):
+    """Reading a transform's parameters back from a GPU would wait for the step before."""
 
-    def __init__(self, gamma: float | tuple[float, float], keeps_statistics: bool) -> None:
-        super().__init__(
-            gamma, 0, synchronize_channels=False, p_per_channel=1, p_retain_stats=keeps_statistics
-        )
+    def __init__(self, stock: ImageOnlyTransform) -> None:
+        self.stock = stock
 
     def get_parameters(self, **data: Any) -> dict:
-        return super().get_parameters(image=torch.empty(len(data["image"])))
+        return self.stock.get_parameters(image=torch.empty(()).expand(data["image"].shape))
+
+    def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
+        return self.stock._apply_to_image(img, **params)
+
+
+def gamma(exponent: float | tuple[float, float], keeps_statistics: bool) -> DrawnOnHost:
+    return DrawnOnHost(
+        GammaTransform(
+            exponent, 0, synchronize_channels=False, p_per_channel=1, p_retain_stats=keeps_statistics
+        )
+    )
 
 
 class AddBrightness(ImageOnlyTransform):
@@ -54,6 +64,32 @@ class AddBrightness(ImageOnlyTransform):
         for channel in img:
             channel.add_(np.random.normal(0, 0.1))
         return img
+
+
+class Noise(DrawnOnHost):
+    """batchgeneratorsv2's noise, with one sigma for all channels as in nnU-Net."""
+
+    def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
+        for channel in params["apply_idx"].tolist():
+            img[channel].add_(torch.randn_like(img[channel]), alpha=params["sigmas"])
+        return img
+
+
+class Blur(DrawnOnHost):
+    """batchgeneratorsv2's blur, whose own kernel would have the image copied to the host."""
+
+    def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
+        channels = params["apply_to_channel"].nonzero()[:, 0].tolist()
+        for channel, sigmas in zip(channels, params["sigmas"], strict=True):
+            for axis, sigma in enumerate(sigmas):
+                matrix = _blur_matrix(sigma, img.shape[axis + 1]).to(img.device, non_blocking=True)
+                img[channel] = (img[channel].movedim(axis, -1) @ matrix).movedim(-1, axis)
+        return img
+
+
+def _blur_matrix(sigma: float, length: int) -> Tensor:
+    """What it makes of each voxel of a line alone."""
+    return blur_dimension(torch.eye(length), sigma, 0)
 
 
 class OnHost(BasicTransform):
@@ -66,6 +102,9 @@ class OnHost(BasicTransform):
         return {"image": self.transform(image=data["image"].cpu())["image"].to(data["image"].device)}
 
 
+_WITHOUT_WAITS = {GaussianNoiseTransform: Noise, GaussianBlurTransform: Blur}
+
+
 def _stock_transforms(
     patch_size: Sequence[int], in_plane_only: bool, labels: Sequence[int]
 ) -> tuple[list, list]:
@@ -76,11 +115,12 @@ def _stock_transforms(
     intensities: list[RandomTransform] = []
     cascade: list[RandomTransform] = []
     for step in (step for step in pipeline.transforms if isinstance(step, RandomTransform)):
-        (cascade if isinstance(step.transform, _CASCADE_TRANSFORMS) else intensities).append(step)
-        if isinstance(step.transform, GaussianBlurTransform):
-            step.transform.benchmark = False  # it would choose its method by timing, which no seed repeats
-        if isinstance(step.transform, (GaussianBlurTransform, *_CASCADE_TRANSFORMS)):
+        if isinstance(step.transform, _CASCADE_TRANSFORMS):
             step.transform = OnHost(step.transform)
+            cascade.append(step)
+        else:
+            step.transform = _WITHOUT_WAITS.get(type(step.transform), DrawnOnHost)(step.transform)
+            intensities.append(step)
     return intensities, cascade
 
 
@@ -97,12 +137,12 @@ class BatchMaker:
         self.patch_size, self.masked_channels = patch_size, masked_channels
         self.labels, self.device = labels, device
         stock_intensities, cascade = _stock_transforms(patch_size, in_plane_only, labels.foreground_labels)
-        papers = [RandomTransform(t, AABTS_PROBABILITY) for t in (AddBrightness(), Gamma((0.7, 1.5), True))]
+        papers = [RandomTransform(t, AABTS_PROBABILITY) for t in (AddBrightness(), gamma((0.7, 1.5), True))]
         self.intensities = ComposeTransforms(
             {"aabts": papers, "nnunet": stock_intensities}.get(augmentation, [])
         )
         self.previous_stage = ComposeTransforms([] if augmentation == "none" else cascade)
-        self.square = Gamma(2, keeps_statistics=False)
+        self.square = gamma(2, keeps_statistics=False)
         label_count = int(max(labels.all_labels)) + 1 + labels.has_ignore_label
         outputs = labels.foreground_regions if labels.has_regions else labels.all_labels
         members = np.array([np.isin(range(label_count), output) for output in outputs])

@@ -10,6 +10,7 @@ from nnunet_axial.recipes.choices import choose
 from nnunet_axial.recipes.variants import DEFAULT_VARIANT
 from nnunet_axial.terminal import console
 from nnunet_axial.training.local import local_devices, run_locally
+from nnunet_axial.training.preview import GIB, Preview, preview, room_on
 from nnunet_axial.training.runs import Run
 from nnunet_axial.training.slurm import check_slurm, submit_to_slurm
 from nnunet_axial.training.study import prepare_study
@@ -20,6 +21,7 @@ class Training:
     folders: list[Path]  # one for each variant, in their order
     jobs: dict[str, str] = field(default_factory=dict)  # under Slurm, each submitted run's job id
     logs: Path | None = None  # Slurm's
+    previews: list[Preview] = field(default_factory=list)  # of a dry run
     awaits_first_stage: bool = False  # under Slurm, a cascade must be submitted again once that has run
 
 
@@ -37,11 +39,14 @@ def train_variants(
     npz: bool = False,
     device: str | None = None,
     slurm: Mapping[str, str] | None = None,
+    dry_run: bool = False,
+    card_gib: float | None = None,
     report: Callable[[str], None] = console.print,
 ) -> Training:
     """Skips finished runs and resumes unfinished ones. With `slurm`, sbatch's options, it only submits them.
 
-    If a run fails the others still finish, and then this raises.
+    If a run fails the others still finish, and then this raises. A dry run only gives `previews`,
+    for a card of `card_gib` if there is none here.
     """
     settings = dict(settings or {})
     if start_from:
@@ -54,14 +59,22 @@ def train_variants(
     for choice in choices:
         if choice.ignored:
             report(f"{choice.name} has no setting {', '.join(choice.ignored)}, and keeps its own way.")
-    if slurm is not None:
+    if card_gib and not dry_run:
+        raise InputError("--card-gib goes with --dry-run.")
+    if slurm is not None and not dry_run:
         check_slurm(slurm)
-    devices = local_devices(device) if slurm is None else []
+    devices = local_devices(device) if slurm is None and not card_gib else []
 
-    study = prepare_study(dataset, choices, wanted_folds, plans, patients)
+    study = prepare_study(dataset, choices, wanted_folds, plans, patients, dry_run)
     for note in study.notes:
         report(note)
     folders = list(dict.fromkeys(run.model_folder for run in study.runs))
+    if dry_run:
+        kind = devices[0].type if devices else (device or "cuda").partition(":")[0]
+        room = min(map(room_on, devices)) if devices else card_gib and card_gib * GIB
+        return Training(
+            folders, previews=[preview(name, task, kind, room) for name, task in study.tasks.items()]
+        )
     for runs in (study.first_stages, study.runs):
         if not (waiting := _unfinished(runs, npz, report)):
             continue

@@ -224,9 +224,12 @@ class SafeTrainer(nnUNetTrainer):
         kept = (
             "The checkpoints are from before that" if checkpoints_in(self.fold_folder) else "Nothing is saved"
         )
+        advice = "Start again under a new --tag with a lower learning_rate"
+        if isinstance(self.recipe, TunedRecipe):
+            advice += ", or go on with --set precision=bf16 or fp32"
         message = (
             f"The {what} became NaN or infinite in epoch {self.current_epoch} of {self.fold_folder}. "
-            f"{kept}. Try a lower learning_rate, or precision=bf16."
+            f"{kept}. {advice}."
         )
         self.print_to_log_file(message, also_print_to_console=False)
         raise InputError(message)

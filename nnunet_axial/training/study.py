@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_axial.data.run_folders import RunFolder, RunName
+from nnunet_axial.data.schemes import channel_names
 from nnunet_axial.data.splits import read_folds
 from nnunet_axial.errors import InputError
 from nnunet_axial.folders import nnunet_folder
@@ -24,6 +26,7 @@ from nnunet_axial.recipes.plans import (
 from nnunet_axial.recipes.settings import AabtsRecipe, Recipe, TunedRecipe
 from nnunet_axial.storage import read_json, read_mapping, write_json
 from nnunet_axial.training.data_checks import check_consecutive, check_description, save_patients, split_for
+from nnunet_axial.training.footprint import Task
 from nnunet_axial.training.losses import check_loss
 from nnunet_axial.training.mirroring import has_sides
 from nnunet_axial.training.preparation import case_ids_of, ensure_planned, ensure_preprocessed
@@ -38,6 +41,7 @@ class Study:
     runs: list[Run] = field(default_factory=list)
     first_stages: list[Run] = field(default_factory=list)  # of cascades; they must finish before the runs
     notes: list[str] = field(default_factory=list)
+    tasks: dict[str, Task] = field(default_factory=dict)  # by the name of each run's configuration
 
 
 def prepare_study(
@@ -46,26 +50,32 @@ def prepare_study(
     folds: Folds = (),
     plans_name: str = "nnUNetPlans",
     patients: Path | str | None = None,
+    dry_run: bool = False,
 ) -> Study:
-    """Plan and preprocess if needed. With no `folds`, every fold of the dataset. Nothing trains yet."""
+    """Plan and preprocess if needed. With no `folds`, every fold of the dataset. Nothing trains yet.
+
+    A dry run plans if it must, and writes nothing else.
+    """
     results = nnunet_folder("nnUNet_results")
     plans_path = ensure_planned(dataset, plans_name)
     folder = plans_path.parent
     with exclusive(folder / "plans.lock", f"Another command is still preparing {folder}.", wait_seconds=3600):
-        planner = _Planner(plans_path, results / folder.name)
-        if patients:
+        planner = _Planner(plans_path, results / folder.name, dry_run)
+        if patients and not dry_run:
             save_patients(patients, planner.target.case_ids, folder)
         folds = planner.checked_folds(folds)
         for choice in choices:
             planner.add(choice, folds)
-        planner.save()
+        if not dry_run:
+            planner.save()
     return planner.study
 
 
 class _Planner:
     """Writes nothing but the folds until `save`, so that every refusal comes first."""
 
-    def __init__(self, plans_path: Path, results: Path) -> None:
+    def __init__(self, plans_path: Path, results: Path, dry_run: bool) -> None:
+        self.dry_run = dry_run
         self.plans_path, self.folder, self.results = plans_path, plans_path.parent, results
         self.plans = read_mapping(plans_path)
         if not isinstance(self.plans.get("configurations"), dict):
@@ -80,6 +90,8 @@ class _Planner:
         self.bases: dict[str, None] = {}  # an ordered set
 
     def checked_folds(self, folds: Folds) -> Folds:
+        if self.dry_run and not (self.folder / "splits_final.json").exists():
+            return folds or [0]
         case_ids = self.target.case_ids
         if not folds:
             split_for(0, case_ids, self.dataset_json, self.folder)  # makes the folds if there are none
@@ -150,8 +162,17 @@ class _Planner:
         else:
             check_attention(definition.configuration)
         self._note_surprises(choice.name, recipe, definition)
+        self.study.tasks[choice.name] = self._task(recipe, definition.configuration)
         self.bases[base_name] = None
         return [Run(self._model_folder(choice), str(fold), recipe.epochs) for fold in folds]
+
+    def _task(self, recipe: Recipe, configuration: Mapping[str, Any]) -> Task:
+        channels = len(channel_names(self.dataset_json))
+        if configuration.get("previous_stage"):
+            channels += len(self.labels.foreground_labels)
+        return Task(
+            recipe, configuration, channels, self.labels.num_segmentation_heads, self.labels.has_regions
+        )
 
     def _check_trained_cases(self, model_folder: Path) -> None:
         """Of every fold, since they predict together. The dataset may have been converted again."""

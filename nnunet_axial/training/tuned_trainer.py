@@ -117,7 +117,7 @@ class TunedTrainer(SafeTrainer):
         """The loss stays on the device until the epoch ends, so the host never waits for a step."""
         self.optimizer.zero_grad(set_to_none=True)
         _, loss = self._forward(self.make_training_batch(batch))
-        scaler = self.grad_scaler or torch.GradScaler(self.device.type, enabled=False)
+        scaler = self.grad_scaler or torch.GradScaler("cpu", enabled=False)
         scaler.scale(loss).backward()
         scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self.network.parameters(), GRADIENT_NORM_LIMIT)

@@ -91,7 +91,7 @@ class Validation:
         model, kind = self.model, infer_dataset_class(str(data_folder))
         shape = kind(str(data_folder), [case_id]).load_case(case_id)[0].shape[1:]
         resample_and_save(
-            logits.values,
+            logits.values.cpu(),
             shape,
             str(staging / case_id),
             model.plans,

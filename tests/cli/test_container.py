@@ -161,9 +161,12 @@ def test_the_folder_holds_what_the_dockerfile_needs_and_no_more(cli, tmp_path, m
     assert sorted(os.listdir(box)) == sorted([*copied, "Dockerfile"])
     assert [path.stat().st_size < 10**5 for path in box.rglob("*.pth")] == [True, True]
 
-    pins = dict(line.split("==") for line in (box / "requirements.txt").read_text().splitlines())
+    requirements = (box / "requirements.txt").read_text().splitlines()
+    pins = dict(line.split("==") for line in requirements if not line.startswith("--"))
     assert {"nnunetv2", "torch", "simpleitk", "sympy"} <= pins.keys() and "pytest" not in pins
-    assert all(metadata.version(name).split("+")[0] == version for name, version in pins.items())
+    assert all(
+        metadata.version(name).split("+")[0] == version.split("+")[0] for name, version in pins.items()
+    )
 
     with zipfile.ZipFile(next(box.glob("*.whl"))) as wheel:
         *_, record = wheel.namelist()

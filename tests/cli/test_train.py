@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -28,6 +29,20 @@ def test_a_study_runs_skips_what_is_finished_and_never_redefines_it(cli, dataset
     assert outcome.code == 1 and "batch_size was 2, now 3" in outcome.output
     assert (dataset.folder / "nnUNetPlans.json").read_text() == plans
     assert json.loads(plans)["configurations"]["aabts"]["inherits_from"] == "3d_fullres"
+
+
+def test_a_dry_run_writes_nothing_and_its_advice_fits(cli, dataset, nnunet_folders):
+    def files():
+        return {p: p.read_bytes() for p in nnunet_folders.rglob("*.*") if p.is_file() and p.suffix != ".lock"}
+
+    before = files()
+    command = ("train", 900, "--set", "patch_size=[128,128,128]", "--dry-run", "--card-gib")
+    roomy = cli(*command, 80, "--set", "batch_size=16", "--variant", "aabts", "--variant", "nnunet").output
+    assert roomy.count("patch 128x128x128, batch 16") == 2 and "does not fit" not in roomy
+    advice = re.search(r"With (.*) it takes", cli(*command, 4, "--set", "batch_size=16").output)[1]
+    followed = cli(*command, 4, *advice.split()).output
+    assert "of 4.0 GiB" in followed and "does not fit" not in followed
+    assert files() == before and not dataset.results.exists()
 
 
 def test_a_script_in_the_working_folder_is_not_taken_for_a_library(cli, dataset, tmp_path, monkeypatch):

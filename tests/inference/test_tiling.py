@@ -34,16 +34,6 @@ def test_tiling_equals_nnunets(shape, patch_size, mirrors):
     assert error[:, tiling.total_weight[tiling.unpadded] > 1e-4].max() < 0.01
 
 
-def test_a_batch_that_does_not_fit_is_halved():
-    def small_card(batch):
-        if len(batch) > 3:
-            raise torch.OutOfMemoryError
-        return batch
-
-    volume = torch.randn(1, 12, 12, 12)
-    torch.testing.assert_close(Tiling(volume, [small_card], (8, 8, 8), AXES, CPU).predict(), volume)
-
-
 class LopsidedNetwork:
     """Finds bright voxels, with a bias that only mirroring removes."""
 

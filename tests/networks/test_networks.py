@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from nnunet_axial.inference.architectures import build_network
+from nnunet_axial.networks import kernels
 from nnunet_axial.networks.folding import upsample_and_convolve
 from nnunet_axial.networks.lgmsu import _convolve_with_image, logit_of_mean
 from nnunet_axial.networks.norm import InstanceNorm
@@ -102,7 +103,10 @@ def with_plain_layers(network):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.15)])
 @pytest.mark.parametrize(("kind", "plan"), BOTH)
-def test_the_tuned_path_equals_the_plain_computation(kind, plan, precision, tolerance):
+@pytest.mark.parametrize("on_cpu", [kernels.CPU, kernels.ACCELERATOR])
+def test_the_tuned_path_equals_the_plain_computation(on_cpu, kind, plan, precision, tolerance, monkeypatch):
+    monkeypatch.setattr(kernels, "CPU", on_cpu)
+    monkeypatch.setattr("nnunet_axial.networks.acceleration.CPU_HAS_BF16", True)
     tuned = build_network(kind(precision=precision), plan, 4, 3, True).eval()
     plain = build_network(kind(precision="fp32"), plan, 4, 3, True).eval()
     plain.load_state_dict(tuned.state_dict())

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import torch
 from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
+from batchgeneratorsv2.transforms.intensity.gaussian_noise import GaussianNoiseTransform
+from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
 from batchgeneratorsv2.transforms.spatial.spatial import SpatialTransform
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +14,7 @@ from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from scipy.ndimage import gaussian_filter, map_coordinates, zoom
 
-from nnunet_axial.training.augmentation import BatchMaker, Gamma
+from nnunet_axial.training.augmentation import BatchMaker, Blur, Noise, gamma
 from nnunet_axial.training.geometry import Warp, WarpDrawer, elastic_field, rotation
 from nnunet_axial.training.resampling import resample
 from nnunet_axial.training.samples import Batches, load_batches
@@ -116,7 +118,22 @@ def test_the_coarse_elastic_field_is_as_strong_as_a_full_one():
 def test_gamma_is_batchgenerators():
     image = torch.randn(2, 8, 8)
     expected = GammaTransform(1.4, 0, False, 1, 1)(image=image.clone())["image"]
-    torch.testing.assert_close(Gamma(1.4, True)(image=image)["image"], expected)
+    torch.testing.assert_close(gamma(1.4, True)(image=image)["image"], expected)
+
+
+@pytest.mark.parametrize("shape", [(4, 12, 14, 9), (2, 20, 17)])
+def test_the_blur_is_batchgenerators(shape):
+    image, stock = torch.randn(shape), GaussianBlurTransform((0.5, 1), p_per_channel=1, benchmark=False)
+    drawn = stock.get_parameters(image=image)
+    expected = stock._apply_to_image(image.clone(), **drawn)
+    torch.testing.assert_close(Blur(stock)._apply_to_image(image, **drawn), expected)
+
+
+def test_the_noise_is_as_strong_as_batchgenerators():
+    torch.manual_seed(0)
+    stock = GaussianNoiseTransform(0.07, synchronize_channels=True)
+    ours, theirs = (each(image=torch.zeros(3, 99, 99))["image"].std((1, 2)) for each in (Noise(stock), stock))
+    torch.testing.assert_close(ours, theirs, rtol=0.05, atol=0)
 
 
 @pytest.mark.parametrize("voxel", [(1, 40, 2), (5, 5, 30)])

@@ -224,6 +224,15 @@ def test_a_nan_loss_stops_the_run_with_good_weights_on_disk(dataset, kind, preci
     assert all(tensor.isfinite().all() for tensor in weights_in(path).values())
 
 
+@pytest.mark.parametrize(("before", "after"), [("fp16", "fp32"), ("fp32", "fp16")])
+def test_a_run_goes_on_in_another_precision(dataset, before, after):
+    folder = interrupt_in_epoch(dataset.trainer(precision=before, checkpoint_minutes=0), 1)
+    trainer = resumed(dataset, AxialAttentionTrainer, precision=after)
+    assert trainer.current_epoch == 1
+    trainer.run_training()
+    assert (folder / "checkpoint_final.pth").exists()
+
+
 def test_a_step_that_the_scaler_skips_does_not_stop_the_run(dataset):
     trainer = poison(dataset.trainer(precision="fp16", epochs=1, steps_per_epoch=3), [1])
     trainer.run_training()

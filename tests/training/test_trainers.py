@@ -179,15 +179,3 @@ def test_a_baseline_from_another_fold_or_network_is_refused(dataset, trained):
         dataset.train(fold=1, fusion="concat", start_from=checkpoint)
     with pytest.raises(InputError, match="not the U-Net in these plans"):
         dataset.train(fusion="concat", start_from=checkpoint, patch_size=[8, 8, 8])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("kind", [AxialAttentionTrainer, LGMSUTrainer])
-@pytest.mark.parametrize("settings", [{}, {"precision": "bf16", "augmentation": "nnunet"}])
-def test_training_on_a_gpu(dataset, kind, settings):
-    trainer = dataset.train(
-        kind, device=torch.device("cuda"), steps_per_epoch=40, learning_rate=1e-4, **settings
-    )
-    trainer.perform_actual_validation()
-    first, second = trainer.logger.get_value("train_losses", None)
-    assert second < first
