@@ -14,7 +14,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
     """Equations 4-6 on (lines, heads, length, width). `mask` is added to the scores."""
     # Where plain products beat the fused CPU kernel, whose backward pass is slow. Not in float16, whose
     # scores would overflow.
-    is_short_bf16 = query.dtype == torch.bfloat16 and query.shape[-2] <= LONGEST_SHORT_LINE
+    shortest = 1 if query.requires_grad else 32
+    is_short_bf16 = query.dtype == torch.bfloat16 and shortest <= query.shape[-2] <= LONGEST_SHORT_LINE
     if is_short_bf16 and not kernels_for(query).fuses_attention:
         scores = (query * query.shape[-1] ** -0.5) @ key.contiguous().mT  # eq. 4
         weights = (scores if mask is None else scores + mask).softmax(-1)  # eq. 5

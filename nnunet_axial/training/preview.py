@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from nnunet_axial.recipes.plans import architecture_of, attention_levels_built
-from nnunet_axial.recipes.settings import AabtsRecipe, LgmsuRecipe, Recipe
+from nnunet_axial.recipes.settings import AabtsRecipe, LgmsuRecipe, Recipe, TunedRecipe
 from nnunet_axial.training.footprint import Task, step_footprint
 
 GIB = 2**30
@@ -21,7 +21,8 @@ class Overhead:
     factor: float  # workspaces, and gaps between blocks
 
 
-ON_CPU = Overhead(1.1 * GIB, 1.3)
+STOCK_ON_CPU = Overhead(1.1 * GIB, 1.05)
+TUNED_ON_CPU = Overhead(1.1 * GIB, 1.3)  # it keeps freed blocks for reuse
 ON_GPU = Overhead(0.7 * GIB, 1.2)
 
 
@@ -67,7 +68,8 @@ def preview(name: str, task: Task, device: str, room_bytes: float | None) -> Pre
 
 def _measure(task: Task, device: str) -> tuple[int, float]:
     footprint = step_footprint(task, on_gpu=device != "cpu")
-    overhead = ON_CPU if device == "cpu" else ON_GPU
+    on_cpu = TUNED_ON_CPU if isinstance(task.recipe, TunedRecipe) else STOCK_ON_CPU
+    overhead = on_cpu if device == "cpu" else ON_GPU
     return footprint.parameters, overhead.fixed_bytes + overhead.factor * footprint.peak_bytes
 
 
