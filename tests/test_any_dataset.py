@@ -65,7 +65,7 @@ def test_each_kind_of_dataset_gets_nnunets_answers(make, cli, tmp_path, name):
     outcome = cli("noise", dataset.raw, "--no-mirroring", "--sigma", 20, *options, tmp_path / "noise.csv")
     assert outcome.code == 0, outcome.output
     rows = [row for row in csv.DictReader((tmp_path / "noise.csv").open()) if row["region"] == first_region]
-    clean, noisy = (np.mean([float(r["dice"]) for r in rows if r["sigma"] == s]) for s in ("0.0", "5.0"))
+    clean, noisy = (np.mean([float(r["dice"]) for r in rows if r["sigma"] == s]) for s in ("0.0", "20.0"))
     assert noisy < clean - 0.05
     assert cli("heatmaps", dataset.raw, "--id", case, *options, tmp_path / "maps.png").code == 0
     assert cli("compare", run, run, "--out", tmp_path / "report.html").code == 0

@@ -80,8 +80,8 @@ def test_a_cpu_run_starts_no_more_threads_than_the_job_has_cores(make_dataset, m
 
 
 def test_a_recipes_patch_size_reaches_stock_prediction(dataset):
-    folder = dataset.train(patch_size=[8, 16, 8]).fold_folder.parent
-    assert stock_predictor(folder).configuration_manager.patch_size == [8, 16, 8]
+    folder = dataset.train(patch_size=[16, 24, 16]).fold_folder.parent
+    assert stock_predictor(folder).configuration_manager.patch_size == [16, 24, 16]
 
 
 def test_an_lgmsu_epoch_is_one_pass_and_validates_on_fixed_slices(dataset):
@@ -178,4 +178,4 @@ def test_a_baseline_from_another_fold_or_network_is_refused(dataset, trained):
     with pytest.raises(InputError, match="has seen the validation cases"):
         dataset.train(fold=1, fusion="concat", start_from=checkpoint)
     with pytest.raises(InputError, match="not the U-Net in these plans"):
-        dataset.train(fusion="concat", start_from=checkpoint, patch_size=[8, 8, 8])
+        dataset.train(fusion="concat", start_from=checkpoint, patch_size=[8, 8, 8], attention_levels=0)
