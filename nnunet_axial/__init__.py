@@ -17,6 +17,7 @@ _PUBLIC = {
     "write_report": "evaluation.report",
     "tune_run": "evaluation.tuning",
     "save_rules": "evaluation.postprocessing",
+    "export_onnx": "export.onnx_files",
     "InputError": "errors",
 }
 __all__ = ["register", *_PUBLIC]
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from nnunet_axial.evaluation.tables import read_table as read_table
     from nnunet_axial.evaluation.tables import write_table as write_table
     from nnunet_axial.evaluation.tuning import tune_run as tune_run
+    from nnunet_axial.export.onnx_files import export_onnx as export_onnx
     from nnunet_axial.inference.batch import predict_folder as predict_folder
     from nnunet_axial.inference.predictor import Predictor as Predictor
     from nnunet_axial.training.launch import train_variants as train_variants

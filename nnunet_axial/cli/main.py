@@ -12,7 +12,7 @@ from nnunet_axial.terminal import error_console
 
 COMMANDS = (
     "doctor", "demo", "convert", "variants", "train", "predict", "evaluate", "compare", "tune",
-    "noise", "heatmaps", "submit", "container",
+    "noise", "heatmaps", "submit", "container", "export",
 )  # fmt: skip
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

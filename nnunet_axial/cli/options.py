@@ -7,6 +7,7 @@ import typer
 
 from nnunet_axial.brats.editions import EDITIONS
 from nnunet_axial.brats.scorings import SCORINGS, TASKS
+from nnunet_axial.recipes.precisions import PredictionPrecision
 
 DeviceOption = Annotated[str | None, typer.Option(help="cuda, mps or cpu. Default: the best one present.")]
 FoldsOption = Annotated[
@@ -17,7 +18,13 @@ ModelOption = Annotated[Path, typer.Option(help="A results folder, or DATASET/VA
 ModelsOption = Annotated[
     list[Path], typer.Option(help="A results folder, or DATASET/VARIANT. Repeat it for an ensemble.")
 ]
-FastOption = Annotated[bool, typer.Option("--fast", help="Spend mirrors and folds only on suspect tiles.")]
+FastOption = Annotated[
+    bool, typer.Option("--fast", help="Look at everything once, and again only where there is a finding.")
+]
+PrecisionOption = Annotated[
+    PredictionPrecision,
+    typer.Option(help="int8 is for CPUs. auto: half where the device has it, and with --fast int8."),
+]
 MirroringOption = Annotated[bool, typer.Option(help="Average over mirrored copies.")]
 PostprocessingOption = Annotated[bool, typer.Option(help="Apply the rules that `tune` saved.")]
 WrittenEditionOption = Annotated[

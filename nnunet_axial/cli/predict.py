@@ -17,6 +17,7 @@ from nnunet_axial.cli.options import (
     OverwriteOption,
     PatientsOption,
     PostprocessingOption,
+    PrecisionOption,
     UnfamiliarOption,
     WrittenEditionOption,
 )
@@ -41,6 +42,7 @@ def predict(
     fold: FoldsOption = None,
     checkpoint: CheckpointOption = "final",
     fast: FastOption = False,
+    precision: PrecisionOption = "auto",
     mirroring: MirroringOption = True,
     edition: WrittenEditionOption = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Save them as .npz too.")] = False,
@@ -66,12 +68,14 @@ def predict(
         device=device,
         mirroring=mirroring,
         fast=fast,
+        precision=precision,
         postprocessing=postprocessing,
         allow_unfamiliar=allow_unfamiliar,
     )
     for stage in (stage for loaded in predictor.models for stage in loaded.stages):
         folds = ", ".join(path.parent.name for path in stage.checkpoints)
-        console.print(f"Model: {stage.checkpoints[0].parents[1]} ({folds}) on {stage.device}")
+        numbers = " in int8" if stage.precision == "int8" else ""
+        console.print(f"Model: {stage.checkpoints[0].parents[1]} ({folds}) on {stage.device}{numbers}")
     report = predict_folder(
         predictor,
         source,

@@ -133,7 +133,8 @@ class _Job:
         ]
         options = (predictor.mirroring, predictor.fast, predictor.allow_unfamiliar, report.labelling.rules)
         weights = [model.weights for model in self.models]
-        self.options = repr((weights, settings, predictor.orientations, options, version_stamp()))
+        precisions = [stage.precision for model in predictor.models for stage in model.stages]
+        self.options = repr((weights, settings, precisions, predictor.orientations, options, version_stamp()))
 
     def _labels_path(self, case_id: str) -> Path:
         return self.outputs.folder / (case_id + self.convention.ending)

@@ -18,12 +18,14 @@ from nnunet_axial.data.orientations import turn_channels, turned
 from nnunet_axial.errors import InputError
 from nnunet_axial.inference.decisions import labels_from
 from nnunet_axial.inference.devices import is_out_of_memory, reuse_freed_memory, tuned_convolutions
+from nnunet_axial.inference.preprocessing import Properties, preprocess
 from nnunet_axial.inference.resampling import FastConfiguration
 from nnunet_axial.inference.screening import predict_fast
 from nnunet_axial.inference.tiling import Tiling
+from nnunet_axial.networks import int8_layers
 from nnunet_axial.networks.acceleration import channels_last, mixed_precision
+from nnunet_axial.recipes.precisions import PredictionPrecision
 
-Properties = dict[str, Any]  # nnU-Net's record of how a case was cropped and resampled
 Perturbation = Callable[[Tensor, "Model"], Tensor]
 
 
@@ -69,6 +71,8 @@ class Model:
     checkpoints: Sequence[Path] = ()
     training_cases: frozenset[str] = frozenset()
     previous_stage: "Model | None" = None
+    precision: PredictionPrecision = "auto"
+    size_steps: Sequence[int] | None = None  # its networks take any multiples of these, not only their patch
 
     def __post_init__(self) -> None:
         if self.device.type == "cpu":
@@ -118,17 +122,15 @@ class Model:
     def _preprocess(self, image: Image, earlier_labels: np.ndarray | None) -> tuple[Tensor, Properties]:
         x, y, z = image.spacing
         spacing = [FLAT_DEPTH * max(x, y) if image.is_2d else z, y, x]
-        preprocessor = self.configuration.preprocessor_class(verbose=False)
-        data, earlier, properties = preprocessor.run_case_npy(
-            image.voxels.transpose(0, 3, 2, 1),
-            None if earlier_labels is None else earlier_labels.T[None].astype(np.int16),
-            {"spacing": spacing},
-            self.plans,
-            self._fast_configuration,
-            self.dataset_json,
-        )
-        if earlier_labels is not None:
-            data = self.with_earlier_labels(data, earlier[0])
+        data, configuration = image.voxels.transpose(0, 3, 2, 1), self._fast_configuration
+        if earlier_labels is None and configuration.preprocessor_name == "DefaultPreprocessor":
+            data, properties = preprocess(data, spacing, self.plans, configuration)
+        else:
+            earlier = None if earlier_labels is None else earlier_labels.T[None].astype(np.int16)
+            data, earlier, properties = configuration.preprocessor_class(verbose=False).run_case_npy(
+                data, earlier, {"spacing": spacing}, self.plans, configuration, self.dataset_json
+            )
+            data = data if earlier_labels is None else self.with_earlier_labels(data, earlier[0])
         return torch.from_numpy(np.ascontiguousarray(data, np.float32)), properties
 
     def with_earlier_labels(self, data: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -163,11 +165,14 @@ class Model:
 
     @torch.inference_mode()
     def predict_logits(self, data: Tensor, *, mirroring: bool = True, fast: bool = False) -> Tensor:
-        networks = [partial(run_network, network) for network in self.networks]
+        networks = [partial(run_network, each, in_fp32=self.precision == "fp32") for each in self.networks]
         mirror_axes = self.mirror_axes if mirroring else ()
-        tiling = Tiling(data, networks, self.configuration.patch_size, mirror_axes, self.device)
+        batch_voxels = int8_layers.BATCH_VOXELS if self.precision == "int8" else None
+        tiling = Tiling(data, networks, self.configuration.patch_size, mirror_axes, self.device, batch_voxels)
+        if fast:  # too few passes of each size to repay cuDNN's search
+            return predict_fast(tiling, self.foreground_probabilities, self.size_steps)
         with tuned_convolutions():
-            return predict_fast(tiling, self.foreground_probabilities) if fast else tiling.predict()
+            return tiling.predict()
 
     def foreground_probabilities(self, logits: Tensor) -> Tensor:
         logits = logits.float()
@@ -217,7 +222,7 @@ class Model:
         return turn_channels(as_read.transpose(0, 3, 2, 1), turn.known, turn.stored)
 
 
-def run_network(network: nn.Module, batch: Tensor) -> Tensor:
+def run_network(network: nn.Module, batch: Tensor, in_fp32: bool = False) -> Tensor:
     """Gives a stock network the tuned path. Ours choose their own precision."""
-    with mixed_precision(batch.device, "auto", training=False):
+    with mixed_precision(batch.device, "fp32" if in_fp32 else "auto", training=False):
         return network(channels_last(batch))

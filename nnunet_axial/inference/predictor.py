@@ -20,6 +20,8 @@ from nnunet_axial.inference.devices import choose_device
 from nnunet_axial.inference.familiarity import TrainingData, training_orientations
 from nnunet_axial.inference.loading import load_model
 from nnunet_axial.inference.models import Logits, Model, Perturbation, Prepared
+from nnunet_axial.inference.speedups import sped_up
+from nnunet_axial.recipes.precisions import PredictionPrecision
 from nnunet_axial.scoring.rules import Rules
 
 ML = "mL"
@@ -67,6 +69,7 @@ class Predictor:
         device: str | torch.device | None = None,
         mirroring: bool = True,
         fast: bool = False,
+        precision: PredictionPrecision = "auto",
         postprocessing: bool = True,
         allow_unfamiliar: bool = False,
     ) -> None:
@@ -75,7 +78,8 @@ class Predictor:
             raise InputError("Name at least one model.")
         self.runs = [RunFolder.open(model) for model in named]
         self.mirroring, self.fast, self.postprocessing = mirroring, fast, postprocessing
-        self.models = [load_model(run, folds, checkpoint, choose_device(device)) for run in self.runs]
+        loaded = (load_model(run, folds, checkpoint, choose_device(device)) for run in self.runs)
+        self.models = [sped_up(model, precision, fast) for model in loaded]
         self.allow_unfamiliar = allow_unfamiliar
         self.orientations = [training_orientations(run) for run in self.runs]
         self._training_data = [

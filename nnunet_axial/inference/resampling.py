@@ -34,11 +34,6 @@ class FastConfiguration(ConfigurationManager):
             return ours(logits, *grids)
         return torch.as_tensor(self.resampling_fn_probabilities(logits.float().cpu(), *grids))
 
-    @property
-    def resampling_fn_seg(self) -> Any:
-        """Outside a cascade, prediction has no use for the mask that nnU-Net would resample."""
-        return super().resampling_fn_seg if self.previous_stage_name else lambda mask, *_: mask
-
 
 def resample(
     data: np.ndarray | Tensor,

@@ -64,11 +64,11 @@ class AabtsDecoder(nn.Module):
             if not skips and kernels_for(x).folds_layers:
                 x = run(self._full_size_stage, x, skip)
             elif name in self.attention:
-                x = run(self.attention[name], upsample(x))
+                x = run(self.attention[name], trimmed(upsample(x), skip.shape[2:]))
                 x = x + skip if self.options.fusion == "add" else torch.cat([x, skip], 1)  # eq. 8
                 x = run(convolutions, x)
             else:
-                x = run(convolutions, torch.cat([upsample(x), skip], 1))
+                x = run(convolutions, torch.cat([trimmed(upsample(x), skip.shape[2:]), skip], 1))
             if name in self.seg_layers and (self.deep_supervision or not skips):
                 outputs.append(self.seg_layers[name](x).to(upsample.weight.dtype))
         return outputs[::-1] if self.deep_supervision else outputs[-1]
@@ -80,6 +80,14 @@ class AabtsDecoder(nn.Module):
         for layer in (*after_convolution, *blocks):
             x = layer(x)
         return x
+
+
+def trimmed(upsampled: Tensor, size: Sequence[int]) -> Tensor:
+    """A side that was odd before it was halved comes back one too long."""
+    for axis, length in enumerate(size, start=2):
+        if upsampled.shape[axis] != length:
+            upsampled = upsampled.narrow(axis, 0, length)
+    return upsampled
 
 
 def _strided(size: Sequence[int], stride: int | Sequence[int]) -> list[int]:

@@ -1,12 +1,21 @@
-"""A U-Net's upsampling and the convolution after it, as one layer with less arithmetic."""
+"""Two linear layers as one, with less arithmetic."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils import fuse_conv_bn_eval
 
 from nnunet_axial.networks.acceleration import channels_last, mixed_precision
+
+
+def fold_batch_norms(network: nn.Module) -> None:
+    """Into the convolutions before them. The network can then only predict."""
+    for layers in [module for module in network.modules() if isinstance(module, nn.Sequential)]:
+        if [type(layer) for layer in layers][:2] == [nn.Conv2d, nn.BatchNorm2d]:
+            convolution, norm = cast(tuple[nn.Conv2d, nn.BatchNorm2d], tuple(layers)[:2])
+            layers[0], layers[1] = fuse_conv_bn_eval(convolution, norm), nn.Identity()
 
 
 def upsample_and_convolve(upsampling: Any, convolution: Any, coarse: Tensor, skip: Tensor) -> Tensor:

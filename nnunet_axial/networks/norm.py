@@ -34,6 +34,10 @@ def _by_formula(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return torch.addcmul(bias - mean * scale, voxels, scale).to(x.dtype).movedim(-1, 1)
 
 
+def _by_library(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return F.instance_norm(x, weight=weight, bias=bias, eps=eps)
+
+
 def _by_batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Over one sample the two norms are the same, and a GPU's batch norm takes channels-last as it is."""
     samples = [F.batch_norm(sample, None, None, weight, bias, True, 0.0, eps) for sample in x.split(1)]
@@ -102,4 +106,5 @@ NORMS: dict[str, Callable[[Tensor, Tensor, Tensor, float], Tensor]] = {
     "columns": _CpuInstanceNorm.apply,
     "batch": _by_batch_norm,
     "formula": _by_formula,
+    "library": _by_library,
 }

@@ -20,7 +20,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
         scores = (query * query.shape[-1] ** -0.5) @ key.contiguous().mT  # eq. 4
         weights = (scores if mask is None else scores + mask).softmax(-1)  # eq. 5
         return weights @ value  # eq. 6
-    if mask is not None or len(query) <= MOST_LINES_PER_KERNEL:
+    if (
+        query.dtype == torch.bfloat16
+        and query.shape[-2] < shortest
+        and not kernels_for(query).fuses_attention
+    ):
+        with torch.autocast("cpu", enabled=False):  # on the shortest lines it is twice as fast in float32
+            return attend(query.float(), key.float(), value.float(), mask).to(query.dtype)
+    if mask is not None or not query.is_cuda or len(query) <= MOST_LINES_PER_KERNEL:
         return F.scaled_dot_product_attention(query, key, value, mask)
     parts = zip(*(x.split(MOST_LINES_PER_KERNEL) for x in (query, key, value)), strict=True)
     return torch.cat([attend(*part) for part in parts])

@@ -9,7 +9,7 @@ from typing import Any
 from nnunetv2.experiment_planning.experiment_planners.network_topology import get_pool_and_conv_props
 
 from nnunet_axial.errors import InputError
-from nnunet_axial.recipes.settings import FREE_SETTINGS, LgmsuRecipe, Recipe, make_recipe
+from nnunet_axial.recipes.settings import FREE_SETTINGS, AabtsRecipe, LgmsuRecipe, Recipe, make_recipe
 from nnunet_axial.storage import check_format, version_stamp
 
 Configuration = dict[str, Any]
@@ -58,6 +58,8 @@ def entries_for(recipe: Recipe, base: Configuration) -> Configuration:
         entries["patch_size"] = patch_size
         if not isinstance(recipe, LgmsuRecipe):
             entries["architecture"] = _architecture_for(patch_size, base)
+    if isinstance(recipe, AabtsRecipe) and recipe.width:
+        entries["architecture"] = _with_width(architecture_of(base | entries), recipe.width)
     return entries
 
 
@@ -86,6 +88,13 @@ def check_attention(configuration: Configuration) -> None:
             f"With a patch of {patch} the U-Net has no level for attention. Set a larger patch_size, "
             "or attention_levels=0."
         )
+
+
+def _with_width(architecture: dict[str, Any], width: int) -> dict[str, Any]:
+    arguments = architecture["arch_kwargs"]
+    planned = arguments["features_per_stage"]
+    widths = [round(features * width / planned[0]) for features in planned]
+    return architecture | {"arch_kwargs": arguments | {"features_per_stage": widths}}
 
 
 def _architecture_for(patch_size: list[int], base: Configuration) -> dict[str, Any]:

@@ -96,6 +96,8 @@ class AabtsRecipe(TunedRecipe):
     trainer = "AxialAttentionTrainer"
 
     epochs: Count = 300
+    width: Annotated[int, Field(ge=4, le=512)] | None = None
+    """Channels of the full-size stage; the others follow in proportion. none: as planned, which is 32."""
     fusion: Literal["add", "concat"] = "add"
     """How the skip joins the attention's output."""
     attention_form: Literal["paper", "residual"] = "paper"

@@ -66,7 +66,8 @@ def test_the_batch_follows_the_free_memory(monkeypatch):
     sizes = []
     for free in (0, 2**29, 80 * 2**30):
         monkeypatch.setattr(tiling, "free_bytes", lambda _, free=free: free)
-        sizes.append(tiling._batch_size(torch.device("cuda"), 64**3))
+        card = Tiling(torch.zeros(1, 8, 8, 8), [], (8, 8, 8), (), torch.device("cuda"))
+        sizes.append(card._batch_size(64**3))
     assert sizes == [1, 2, 8]
 
 

@@ -14,6 +14,7 @@ from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.postprocessing import save_rules
 from nnunet_axial.inference.checkpoints import read_checkpoint
 from nnunet_axial.inference.predictor import Predictor
+from nnunet_axial.networks.acceleration import CPU_HAS_INT8
 from nnunet_axial.scoring.rules import Rules
 from tests.tiny import CPU, SHAPE
 
@@ -44,6 +45,30 @@ def test_prediction_equals_stock_nnunets(trained, model, spacing):
     assert labels.any() and np.mean(found.labels == TO_2021[labels.T]) > 0.995
     assert np.abs(found.probabilities - probabilities.transpose(0, 3, 2, 1)).mean() < 2e-3
     assert found.volumes_ml["WT"] == pytest.approx(np.count_nonzero(found.labels) * np.prod(spacing) / 1000)
+
+
+@pytest.mark.parametrize("model", ["aabts", "lgmsu", "stock"])
+@pytest.mark.parametrize(
+    ("options", "least"),
+    [({"precision": "fp32"}, 0.995), ({"precision": "int8"}, 0.98), ({"fast": True}, 0.95)],
+    ids=["fp32", "int8", "fast"],
+)
+def test_other_precisions_and_fast_give_nearly_the_default_labels(trained, model, options, least):
+    if options.get("precision") == "int8" and not CPU_HAS_INT8:
+        pytest.skip("needs VNNI or AMX")
+    expected, found = (
+        Predictor(getattr(trained, model), device="cpu", **own).predict(channels_of(trained)).labels
+        for own in ({}, options)
+    )
+    assert np.mean(found == expected) > least
+
+
+def test_without_the_instructions_int8_is_refused_and_fast_does_without(predict, monkeypatch):
+    monkeypatch.setattr("nnunet_axial.inference.speedups.CPU_HAS_INT8", False)
+    outcome = predict("--precision", "int8", "--device", "cpu")
+    assert outcome.code == 1 and "VNNI" in outcome.output
+    outcome = predict("--fast")
+    assert outcome.code == 0 and "int8" not in outcome.output.split(" on ")[1].splitlines()[0]
 
 
 def test_an_ensemble_of_2d_and_3d_averages_probabilities(trained):
@@ -124,6 +149,7 @@ def test_only_what_the_same_model_and_options_finished_is_skipped(predict, train
     assert path.read_bytes() == whole
     assert "already done" not in predict("--no-mirroring", model=trained.stock).output
     assert "already done" not in predict("--fast", model=trained.stock).output
+    assert "already done" not in predict("--fast", "--precision", "fp32", model=trained.stock).output
     assert len((tmp_path / "out/volumes.csv").read_text().splitlines()) == 1 + 5 * 3
 
 

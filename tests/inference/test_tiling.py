@@ -1,3 +1,4 @@
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
-from nnunet_axial.inference.screening import _views_in_turn, predict_fast
+from nnunet_axial.inference.screening import predict_fast
 from nnunet_axial.inference.tiling import Tiling
 from tests.tiny import CPU
 
@@ -37,38 +38,78 @@ def test_tiling_equals_nnunets(shape, patch_size, mirrors):
 class LopsidedNetwork:
     """Finds bright voxels, with a bias that only mirroring removes."""
 
-    passes = 0
+    def __init__(self):
+        self.shapes = []
+
+    @property
+    def voxels(self):
+        return sum(map(np.prod, self.shapes))
 
     def __call__(self, batch):
-        self.passes += len(batch)
+        self.shapes += [tuple(batch.shape[2:])] * len(batch)
         return 8 * (batch - 0.5) + 2 * (batch.roll(1, -1) - batch.roll(-1, -1))
+
+
+def with_balls(balls, shape=(48, 48, 48)):
+    volume = torch.zeros(1, *shape)
+    for centre, radius in balls:
+        distance = np.linalg.norm(np.indices(shape).T - centre, axis=-1).T
+        volume[0] += torch.from_numpy(np.clip(0.5 + (radius - distance) / 2, 0, 1))
+    return volume
+
+
+MANY = [(centre, 1.5) for centre in product((6, 18, 30, 42), repeat=3)]
 
 
 @pytest.mark.parametrize(
     "lesions",
-    [[((8, 8, 8), 4), ((40, 38, 40), 5)], [((30, 9, 20), 1)], [((24, 24, 24), 13)], []],
-    ids=["two distant", "tiny", "larger than a patch", "none"],
+    [[((8, 8, 8), 4), ((40, 38, 40), 5)], [((30, 9, 20), 1)], [((24, 24, 24), 13)], MANY, []],
+    ids=["two distant", "tiny", "larger than a patch", "many", "none"],
 )
-@pytest.mark.parametrize("folds", [1, 2])
+@pytest.mark.parametrize("folds", [1, 3])
 def test_fast_finds_what_the_full_computation_finds(lesions, folds):
-    volume = torch.zeros(1, 48, 48, 48)
-    for centre, radius in lesions:
-        distance = np.linalg.norm(np.indices((48, 48, 48)).T - centre, axis=-1).T
-        volume[0] += torch.from_numpy(np.clip(0.5 + (radius - distance) / 2, 0, 1))
-    network = LopsidedNetwork()
-    tiling = Tiling(volume, [network] * folds, (16, 16, 16), AXES, CPU)
-    fast = predict_fast(tiling, torch.sigmoid) > 0
-    spent, full = network.passes, tiling.predict() > 0
+    networks = [LopsidedNetwork() for _ in range(folds)]
+    tiling = Tiling(with_balls(lesions), networks, (16, 16, 16), AXES, CPU)
+    fast = predict_fast(tiling, torch.sigmoid, (4, 4, 4)) > 0
+    looked_again = [(16, 16, 16) in network.shapes for network in networks]
+    full = tiling.predict() > 0
+    unmirrored = Tiling(tiling.volume, networks, (16, 16, 16), (), CPU).predict() > 0
     assert all(fast[0, *centre] for centre, _ in lesions)
-    assert (fast != full).sum() <= 0.03 * full.sum() + 2 * bool(lesions)
-    assert (spent > len(tiling.tiles)) == bool(lesions)
-    assert spent < 0.4 * (network.passes - spent)
+    assert (fast != full).sum() <= 0.8 * (unmirrored != full).sum() + bool(lesions)
+    assert sum(looked_again) >= (folds + 1) // 2 if lesions else not any(looked_again)
 
 
-@given(st.integers(1, 6), st.integers(0, 3), st.integers(0, 20))
-def test_fast_would_reach_every_view_exactly_once(folds, axes, number):
-    tiling = Tiling(torch.zeros(1, 4, 4, 4), [abs] * folds, (4, 4, 4), AXES[:axes], CPU)
-    assert sorted(_views_in_turn(tiling, number)) == sorted(tiling.views)
+@given(
+    st.lists(st.integers(3, 40), min_size=3, max_size=3),
+    st.sampled_from([(8, 16, 8), (16, 8)]),
+    st.sampled_from([None, 2, 8]),
+    st.integers(1, 3),
+)
+def test_fast_sees_every_voxel_for_no_more_than_unmirrored_tiles_cost(shape, patch_size, step, folds):
+    """Noise is in doubt everywhere, as organs are that fill the volume."""
+    torch.manual_seed(0)
+    volume, shapes = torch.randn(1, *shape), []
+
+    def network(batch):
+        shapes.extend([batch.shape[2:]] * len(batch))
+        return batch
+
+    tiling = Tiling(volume, [network] * folds, patch_size, AXES[: len(patch_size)], CPU)
+    steps = step and (step,) * len(patch_size)
+    torch.testing.assert_close(predict_fast(tiling, torch.sigmoid, steps), volume)
+    assert sum(map(np.prod, shapes)) <= folds * len(tiling.tiles) * np.prod(patch_size)
+    assert not np.mod(shapes, step).any() if step else set(shapes) == {patch_size}
+
+
+def test_fast_falls_back_on_patches_where_a_window_does_not_fit():
+    def network(batch):
+        if batch.shape[2:] != (16, 16, 16):
+            raise torch.OutOfMemoryError
+        return batch
+
+    volume = with_balls([((9, 9, 9), 4)], (22, 40, 22))
+    tiling = Tiling(volume, [network], (16, 16, 16), AXES, CPU)
+    torch.testing.assert_close(predict_fast(tiling, torch.sigmoid, (2, 2, 2)), volume)
 
 
 def test_many_logits_are_blended_in_half_precision_with_the_same_result(monkeypatch):
