@@ -1,23 +1,17 @@
 """Where a first look is unsure, and which few tiles would settle most of that."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
-from scipy import ndimage
-from torch import Tensor
-from torch.nn import functional as F
 
+from nnunet_axial.inference.findings import LIKELY, Finding, cell_of
 from nnunet_axial.inference.tiling import Window
 from nnunet_axial.inference.windows import fading
 
-CELLS_A_PATCH = 16
-SLAB_CELLS = 4  # the probabilities of many classes would not fit in memory all at once
-SUSPECT_PROBABILITY = 0.1
-LEAST_GAIN = 0.25  # of one finding's doubt
+LEAST_SHARE = 0.1  # of a finding, however small
 OFF_CENTRE_COST = 0.1  # decides between tiles that both hold a finding
 
 
@@ -27,27 +21,24 @@ class Tile:
     earlier_looks: int  # how many tiles before it saw what it is there for
 
 
-@dataclass(frozen=True)
 class Doubt:
-    """On a grid of cells. That of a finding adds up to 1 however small it is, and to more beyond a patch."""
+    """On a grid of cells. That of an output adds up to about 1, and to more where it outgrows a patch."""
 
-    cells: np.ndarray
-    cell: tuple[int, ...]
-    shape: tuple[int, ...]
-    patch: tuple[int, ...]
+    def __init__(self, findings: Sequence[Finding], shape: Sequence[int], patch: Sequence[int]) -> None:
+        self.shape, self.patch, self.cell = shape, patch, cell_of(patch)
+        self.cells = np.zeros(np.ceil(np.divide(shape, self.cell)).astype(int), np.float32)
+        by_output: defaultdict[int, float] = defaultdict(float)
+        for finding in findings:
+            by_output[finding.output] += finding.variance.sum()
+        for finding in findings:
+            share = max(finding.variance.sum() / by_output[finding.output], LEAST_SHARE)
+            patches = np.maximum(1, np.multiply(finding.is_own.shape, self.cell) / patch).prod()
+            amount = share * patches * min(1, finding.peak / LIKELY)
+            own = amount * finding.variance / finding.variance.sum()
+            around = self.cells[finding.box]
+            around[finding.is_own] = np.maximum(around[finding.is_own], own)  # regions may overlap
 
-    @classmethod
-    def of(cls, logits: Tensor, probabilities_of: Callable[[Tensor], Tensor], patch: Sequence[int]) -> Self:
-        cell = tuple(max(1, length // CELLS_A_PATCH) for length in patch)
-        variances, peaks = [], []
-        for slab in logits.split(SLAB_CELLS * cell[0], dim=1):
-            probabilities = F.threshold(probabilities_of(slab), SUSPECT_PROBABILITY, 0)
-            variances.append(_pooled((probabilities * (1 - probabilities)).sum(0), cell, torch.sum))
-            peaks.append(_pooled(probabilities.amax(0), cell, torch.amax))
-        variance, peak = torch.stack([torch.cat(variances), torch.cat(peaks)]).cpu().numpy()
-        return cls(_by_finding(variance, peak, np.divide(patch, cell)), cell, (*logits.shape[1:],), (*patch,))
-
-    def choose_tiles(self, wanted_looks: int, most: int) -> list[Tile]:
+    def choose_tiles(self, wanted_looks: int, most: int, least_gain: float) -> list[Tile]:
         """One by one, each where it settles most, until every finding has had nearly `wanted_looks`."""
         spans, reaches = zip(*map(self._places, range(3)), strict=True)
         looks = np.zeros_like(self.cells)
@@ -56,7 +47,7 @@ class Doubt:
             gains = unsettled = self.cells * (wanted_looks - looks).clip(0, 1)
             for reach in reaches:  # each product takes the first axis, and puts its own last
                 gains = np.tensordot(gains, reach, (0, 1))
-            if gains.max() < LEAST_GAIN:
+            if gains.max() < least_gain:
                 break
             best = np.unravel_index(gains.argmax(), gains.shape)
             seen = np.einsum("i,j,k", *(reach[place] for reach, place in zip(reaches, best, strict=True)))
@@ -75,23 +66,3 @@ class Doubt:
             off_centre = (centres - span.start + 0.5) / patch - 0.5
             reaches.append(fading(centres, span, length, patch) * (1 - OFF_CENTRE_COST * off_centre**2))
         return spans, torch.stack(reaches).numpy()
-
-
-def _by_finding(variance: np.ndarray, peak: np.ndarray, patch_cells: np.ndarray) -> np.ndarray:
-    """A finding is a group of suspect cells that touch. One that is nowhere likely counts for less."""
-    findings, _ = ndimage.label(peak > 0, np.ones((3, 3, 3)))
-    doubt = np.zeros_like(variance)
-    for number, box in enumerate(ndimage.find_objects(findings), start=1):
-        is_own = findings[box] == number
-        patches = math.prod(np.maximum(1, is_own.shape / patch_cells))
-        likelihood = min(1, peak[box][is_own].max() / 0.5)
-        own = variance[box][is_own] + 1e-6  # one that is certain throughout still gets its look
-        doubt[box][is_own] = patches * likelihood * own / own.sum()
-    return doubt
-
-
-def _pooled(volume: Tensor, cell: Sequence[int], reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
-    for axis, step in enumerate(cell):
-        padding = [0, 0] * (2 - axis) + [0, -volume.shape[axis] % step]
-        volume = reduce(F.pad(volume, padding).unflatten(axis, (-1, step)), axis + 1)
-    return volume

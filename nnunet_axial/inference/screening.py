@@ -1,7 +1,7 @@
 """`--fast`: see each voxel once, in large windows, then lay mirrored tiles where that look left doubt."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain, product
 
@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from nnunet_axial.inference.doubt import Doubt
+from nnunet_axial.inference.findings import Probabilities, findings_in, keeping_lesions
 from nnunet_axial.inference.tiling import Look, Mirror, Tiling, Window
 from nnunet_axial.inference.windows import covering, fading, window_length
 
 FIRST_LOOK_WEIGHT = 0.5  # against a tile's: the networks did not train on windows so large
+# The doubt that a tile must settle is this, over the number of nnU-Net's: in a large volume one costs little.
+TILE_PRICE, FEWEST_TILES = 3, 8
 
 
 def predict_fast(
-    tiling: Tiling, probabilities_of: Callable[[Tensor], Tensor], size_steps: Sequence[int] | None = None
+    tiling: Tiling, probabilities_of: Probabilities, size_steps: Sequence[int] | None = None
 ) -> Tensor:
     """It never runs more voxels than nnU-Net's tiles do without mirroring.
 
@@ -29,7 +32,7 @@ def predict_fast(
     return tiling.on_device_if_it_fits(*(partial(_screen, size, probabilities_of) for size in sizes))
 
 
-def _screen(size: Sequence[int], probabilities_of: Callable[[Tensor], Tensor], tiling: Tiling) -> None:
+def _screen(size: Sequence[int], probabilities_of: Probabilities, tiling: Tiling) -> None:
     folds, mirrors = len(tiling.networks), _in_opposite_pairs(tiling.mirrors)
 
     def look(turn: int, window: Window) -> Look:
@@ -40,10 +43,15 @@ def _screen(size: Sequence[int], probabilities_of: Callable[[Tensor], Tensor], t
     tiling.add(first_looks, lambda window: FIRST_LOOK_WEIGHT * _weight(tiling, window))
 
     spent = len(first_looks) * math.prod(size) / math.prod(tiling.patch)
-    if affordable := max(0, math.floor(folds * len(tiling.tiles) - spent)):
-        doubt = Doubt.of(tiling.logits, probabilities_of, tiling.patch)
-        tiles = doubt.choose_tiles(wanted_looks=math.ceil(folds / 2), most=affordable)
-        further_looks = [look(folds + tile.earlier_looks, tile.window) for tile in tiles]
+    affordable = math.floor(folds * len(tiling.tiles) - spent)
+    if affordable < 1:
+        return
+    findings = findings_in(tiling.logits, probabilities_of, tiling.patch)
+    least_gain = TILE_PRICE / max(len(tiling.tiles), FEWEST_TILES)
+    doubt = Doubt(findings, tiling.shape, tiling.patch)
+    tiles = doubt.choose_tiles(math.ceil(folds / 2), affordable, least_gain)
+    further_looks = [look(folds + tile.earlier_looks, tile.window) for tile in tiles]
+    with keeping_lesions(findings, tiling.logits, probabilities_of, tiling.patch):
         tiling.add(further_looks, partial(_weight, tiling))
 
 

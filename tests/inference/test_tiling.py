@@ -101,6 +101,17 @@ def test_fast_sees_every_voxel_for_no_more_than_unmirrored_tiles_cost(shape, pat
     assert not np.mod(shapes, step).any() if step else set(shapes) == {patch_size}
 
 
+@pytest.mark.parametrize(("logit", "is_kept"), [(4, True), (1, False)])
+def test_a_further_look_cannot_erase_a_confident_lesion(logit, is_kept):
+    def network(batch):
+        is_first_look = batch.shape[2:] != (16, 16, 16)
+        return torch.where(batch > 0.5, float(logit), -9.0) if is_first_look else torch.full_like(batch, -9)
+
+    volume = with_balls([((9, 30, 9), 2)], (22, 40, 22))
+    found = predict_fast(Tiling(volume, [network], (16, 16, 16), AXES, CPU), torch.sigmoid, (2, 2, 2))
+    assert torch.equal(found > 0, (volume > 0.5) & is_kept)
+
+
 def test_fast_falls_back_on_patches_where_a_window_does_not_fit():
     def network(batch):
         if batch.shape[2:] != (16, 16, 16):

@@ -1,0 +1,81 @@
+"""The separate things that a first look found, or nearly found."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+from torch.nn import functional as F
+
+from nnunet_axial.inference.tiling import Window
+
+Probabilities = Callable[[Tensor], Tensor]  # of the foreground's outputs, from (outputs, ...) logits
+
+CELLS_A_PATCH = 16
+SLAB_CELLS = 2  # the probabilities of many classes would not fit in memory all at once
+SUSPECT, LIKELY, CONFIDENT = 0.1, 0.5, 0.9
+LARGEST_KEPT = 1 / 8  # of a patch's volume
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Touching cells in which one output is suspect."""
+
+    output: int
+    box: Window  # in cells
+    is_own: np.ndarray  # of each cell in the box
+    variance: np.ndarray  # of the voxels' labels, summed in each of its own cells
+    peak: float  # its highest probability
+
+
+def cell_of(patch: Sequence[int]) -> tuple[int, ...]:
+    return tuple(max(1, length // CELLS_A_PATCH) for length in patch)
+
+
+def findings_in(logits: Tensor, probabilities_of: Probabilities, patch: Sequence[int]) -> list[Finding]:
+    cell, slabs = cell_of(patch), []
+    for slab in logits.split(SLAB_CELLS * cell[0], dim=1):
+        probabilities = F.threshold(probabilities_of(slab), SUSPECT, 0)
+        variances = _pooled(probabilities * (1 - probabilities), cell, torch.sum)
+        slabs.append(torch.stack([variances, _pooled(probabilities, cell, torch.amax)], 1))
+    findings = []
+    for output, (variance, peak) in enumerate(torch.cat(slabs, 2).cpu().numpy()):
+        groups, _ = ndimage.label(peak > 0, np.ones((3, 3, 3)))
+        for number, box in enumerate(ndimage.find_objects(groups), start=1):
+            is_own = groups[box] == number
+            own_variance = variance[box][is_own] + 1e-6  # one that is certain throughout still gets its look
+            findings.append(Finding(output, box, is_own, own_variance, peak[box][is_own].max()))
+    return findings
+
+
+def _pooled(maps: Tensor, cell: Sequence[int], reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    for axis, step in enumerate(cell, start=1):
+        padding = [0, 0] * (3 - axis) + [0, -maps.shape[axis] % step]
+        maps = reduce(F.pad(maps, padding).unflatten(axis, (-1, step)), axis + 1)
+    return maps
+
+
+@contextmanager
+def keeping_lesions(
+    findings: Sequence[Finding], logits: Tensor, probabilities_of: Probabilities, patch: Sequence[int]
+) -> Iterator[None]:
+    """What the block does to the logits may reshape a small, confident finding, but not erase it.
+
+    With two or three looks in all, one that dissents would otherwise outvote the rest.
+    """
+    cell, kept = cell_of(patch), []
+    most_cells = LARGEST_KEPT * math.prod(patch) / math.prod(cell)
+    for finding in (each for each in findings if each.peak >= CONFIDENT and each.is_own.size <= most_cells):
+        sides = zip(finding.box, cell, strict=True)
+        around = logits[:, *(slice(span.start * step, span.stop * step) for span, step in sides)]
+        is_own = torch.from_numpy(np.kron(finding.is_own, np.ones(cell, bool))[*map(slice, around.shape[1:])])
+        voxels = (probabilities_of(around)[finding.output] > LIKELY) & is_own.to(logits.device)
+        kept.append((finding.output, around, voxels, around[:, voxels]))
+    yield
+    for output, around, voxels, before in kept:
+        if not (probabilities_of(around[:, voxels])[output] > LIKELY).any():
+            around[:, voxels] = before
