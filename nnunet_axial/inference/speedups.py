@@ -57,7 +57,7 @@ def _obstacle_to_int8(model: Model, network: nn.Module) -> str | None:
     if model.device.type != "cpu":
         return "that is for CPUs. Leave out --precision, or pass --device cpu."
     if not CPU_HAS_INT8:
-        return "PyTorch finds no VNNI or AMX instructions in this processor. Leave out --precision."
+        return "that needs an x86 processor with AVX2 or later. Leave out --precision."
     if not can_use_int8(network):
         return "its network is not one of ours, nor one of nnU-Net's usual U-Nets. Leave out --precision."
     return None

@@ -14,8 +14,10 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Emulated bfloat16 is slower than float32. Older PyTorch releases cannot tell, and so get float32.
 _CPU_FEATURES: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
 CPU_HAS_BF16 = bool(_CPU_FEATURES.get("avx512_bf16") or _CPU_FEATURES.get("amx_bf16"))
-# Without these, sums of 8-bit products overflow.
-CPU_HAS_INT8 = any(map(_CPU_FEATURES.get, ("avx512_vnni", "avx_vnni", "amx_int8")))
+CPU_HAS_INT8 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
+    "AVX"
+)
+CPU_HAS_VNNI = any(map(_CPU_FEATURES.get, ("avx512_vnni", "avx_vnni", "amx_int8")))
 
 
 def compute_dtype(device: torch.device, precision: Precision, training: bool = True) -> torch.dtype:

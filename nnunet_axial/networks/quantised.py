@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nnunet_axial.networks.acceleration import channels_last
+from nnunet_axial.networks.acceleration import CPU_HAS_VNNI, channels_last
 
-LARGEST_BYTE, LARGEST_WEIGHT = 255, 127
+LARGEST_BYTE = 255
+LARGEST_WEIGHT = 127 if CPU_HAS_VNNI else 63  # without VNNI, each two products are summed in 16 bits
 SMALLEST_STEP = 1e-12  # for a map or a filter that is all zeros
 
 

@@ -55,7 +55,7 @@ def test_prediction_equals_stock_nnunets(trained, model, spacing):
 )
 def test_other_precisions_and_fast_give_nearly_the_default_labels(trained, model, options, least):
     if options.get("precision") == "int8" and not CPU_HAS_INT8:
-        pytest.skip("needs VNNI or AMX")
+        pytest.skip("needs AVX2")
     expected, found = (
         Predictor(getattr(trained, model), device="cpu", **own).predict(channels_of(trained)).labels
         for own in ({}, options)
@@ -66,7 +66,7 @@ def test_other_precisions_and_fast_give_nearly_the_default_labels(trained, model
 def test_without_the_instructions_int8_is_refused_and_fast_does_without(predict, monkeypatch):
     monkeypatch.setattr("nnunet_axial.inference.speedups.CPU_HAS_INT8", False)
     outcome = predict("--precision", "int8", "--device", "cpu")
-    assert outcome.code == 1 and "VNNI" in outcome.output
+    assert outcome.code == 1 and "AVX2" in outcome.output
     outcome = predict("--fast")
     assert outcome.code == 0 and "int8" not in outcome.output.split(" on ")[1].splitlines()[0]
 

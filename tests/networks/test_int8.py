@@ -18,7 +18,7 @@ from nnunet_axial.networks.quantised import Grid, Int8Convolution, Quantised
 from nnunet_axial.recipes.variants import VARIANTS
 from tests.tiny import architecture
 
-pytestmark = pytest.mark.skipif(not CPU_HAS_INT8, reason="needs VNNI or AMX")
+pytestmark = pytest.mark.skipif(not CPU_HAS_INT8, reason="needs AVX2")
 
 
 def error_of(found, exact):
