@@ -11,6 +11,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -26,7 +27,7 @@ from nnunet_axial.data.sources import open_source
 from nnunet_axial.evaluation.evaluate import score_cases
 from nnunet_axial.scoring.morphology import components
 from nnunet_axial.scoring.scorings import CaseRules
-from nnunet_axial.scoring.statistics import paired_differences
+from nnunet_axial.scoring.statistics import paired_differences, seed_noise
 
 # As recorded on two AMD EPYC cores with an older NumPy. They are not run here.
 OFFICIAL_CPU_SECONDS = {"legacy": 3.8, "lesionwise-2023": 3.5, "lesionwise-2024": 65.0}
@@ -127,9 +128,28 @@ def alarm_rows(trials: int) -> Iterator[str]:
             yield f"{count:8}  {most_scans:10}  {kind:<11}  {rate:<26}  {np.mean(covered):.1%}"
 
 
+def seed_alarm_rows(trials: int) -> Iterator[str]:
+    """Two equally good recipes, 52 patients and 4 scores. A seed moves all of a run's cases alike."""
+    random, patients = np.random.default_rng(0), list(map(str, range(52)))
+    for seeds, spread in product(((1, 1), (1, 3), (2, 2), (3, 3), (5, 5)), (0, 0.2, 1)):
+        alarms, covered = 0, []
+        for _ in range(trials):
+            first, second = (
+                random.normal(size=(1, 52, 4))
+                + random.normal(size=(count, 52, 4))
+                + random.normal(0, spread, (count, 1, 4))
+                for count in seeds
+            )
+            noises = list(map(seed_noise, first.mean(1).T, second.mean(1).T))
+            found = paired_differences(second.mean(0) - first.mean(0), patients, noises=noises)
+            alarms += any(difference.established for difference in found)
+            covered += [difference.low <= 0 <= difference.high for difference in found]
+        yield f"{seeds[0]} and {seeds[1]}  {spread:12}  {alarms / trials:26.1%}  {np.mean(covered):.1%}"
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "alarms"], nargs="?", default="speed")
+    parser.add_argument("what", choices=["speed", "alarms", "seeds"], nargs="?", default="speed")
     parser.add_argument("folders", type=Path, nargs="*")
     parser.add_argument("--trials", type=int, default=1000)
     arguments = parser.parse_args()
@@ -137,6 +157,10 @@ if __name__ == "__main__":
         parser.error("give both PREDICTIONS and REFERENCES, or neither")
     if arguments.what == "speed":
         speed(arguments.folders)
+    elif arguments.what == "seeds":
+        print("seeds    their spread  reports with a false alarm  intervals that hold 0")
+        for row in seed_alarm_rows(arguments.trials):
+            print(row, flush=True)
     else:
         print("patients  most scans  scores       reports with a false alarm  intervals that hold 0")
         for row in alarm_rows(arguments.trials):

@@ -21,6 +21,10 @@ def train(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="`nnunet-axial variants` lists them."),
     ] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="For each fold on this machine, such as 30m or 2h.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="Repeat each run with this many seeds.")] = 1,
     start_from: Annotated[
         Path | None,
         typer.Option("--from", help="Start aabts-concat from this stock checkpoint or run."),
@@ -43,6 +47,7 @@ def train(
     ] = None,
 ) -> None:
     """Train variants x folds. Finished runs are skipped and unfinished ones go on with their settings."""
+    from nnunet_axial.data.repeats import ALL_SEEDS, without_seed
     from nnunet_axial.data.run_folders import short_name
     from nnunet_axial.recipes.choices import parse_pairs
     from nnunet_axial.training.launch import train_variants
@@ -58,6 +63,8 @@ def train(
         configuration=configuration,
         plans=plans,
         patients=patients,
+        budget=budget,
+        seeds=seeds,
         npz=npz,
         device=device,
         slurm=sbatch if slurm else None,
@@ -81,11 +88,12 @@ def train(
         return
     console.print("Wrote " + "\n      ".join(map(str, training.folders)))
     baseline_first = sorted(training.folders, key=lambda folder: not folder.name.startswith("PlainNnUNet"))
-    names = [shlex.quote(short_name(folder)) for folder in baseline_first]
-    if len(names) > 1 and fold != ["all"]:
-        console.print(f"Next: nnunet-axial compare {' '.join(names)} --out report.html")
+    names = [short_name(folder) for folder in baseline_first]
+    contenders = list(dict.fromkeys(without_seed(name) + ALL_SEEDS for name in names)) if seeds > 1 else names
+    if len(contenders) > 1 and fold != ["all"]:
+        console.print(f"Next: nnunet-axial compare {shlex.join(contenders)} --out report.html")
     else:
-        console.print(f"Next: nnunet-axial predict INPUT OUTPUT --model {names[-1]}")
+        console.print(f"Next: nnunet-axial predict INPUT OUTPUT --model {shlex.quote(names[-1])}")
 
 
 def _show_preview(run: "Preview") -> None:

@@ -159,8 +159,7 @@ def locate_run(run: Path | str) -> Path:
     short = _SHORT_NAME.fullmatch(Path(run).as_posix())
     if Path(run).exists() or not short:
         return Path(run)
-    datasets = datasets_numbered("nnUNet_results", dataset_number(short[1]))
-    folders = [path.parent for dataset in datasets for path in sorted(dataset.glob("*/plans.json"))]
+    folders = runs_beside(run)
     matching = [folder for folder in folders if short[2] in _ways_to_call(folder)]
     if len(matching) == 1:
         return matching[0]
@@ -169,6 +168,15 @@ def locate_run(run: Path | str) -> Path:
         raise InputError(f"{run} fits {len(matching)} runs. Name one of: {offered}.")
     choice = f"Choose from: {offered}." if offered else "That dataset has none in nnUNet_results."
     raise InputError(f"There is no folder or run {run}. {choice}")
+
+
+def runs_beside(run: Path | str) -> list[Path]:
+    """Those of the dataset that a short name names, or else of the path's own folder."""
+    short = _SHORT_NAME.fullmatch(Path(run).as_posix())
+    datasets = [Path(run).parent]
+    if short and not any(datasets[0].glob("*/plans.json")):
+        datasets = datasets_numbered("nnUNet_results", dataset_number(short[1]))
+    return [path.parent for dataset in datasets for path in sorted(dataset.glob("*/plans.json"))]
 
 
 def _ways_to_call(folder: Path) -> list[str]:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
 
 from nnunet_axial.conventions import BratsOptions, Convention, choose_convention, patients_of
 from nnunet_axial.data.cases import Pairing
-from nnunet_axial.data.run_folders import locate_run
+from nnunet_axial.data.repeats import locate_repeats, without_seed
 from nnunet_axial.errors import InputError, refuse_faults
 from nnunet_axial.evaluation import contenders as shared
 from nnunet_axial.evaluation.curves import Epoch, read_epochs
@@ -19,7 +20,7 @@ from nnunet_axial.evaluation.tables import Column, ScoreTable, read_table
 from nnunet_axial.scoring.averages import row_means
 from nnunet_axial.scoring.metrics import METRICS
 from nnunet_axial.scoring.scorings import PLAIN
-from nnunet_axial.scoring.statistics import Difference, paired_differences
+from nnunet_axial.scoring.statistics import Difference, paired_differences, seed_noise
 from nnunet_axial.terminal import some_of
 
 MAX_CONTENDERS = 20
@@ -39,8 +40,9 @@ class Contender:
     run: Results | None = None
     paired: list[Pairing] = field(default_factory=list)
     epochs: list[list[Epoch]] = field(default_factory=list)
-    """For each fold."""
+    """For each fold of each seed."""
     parameters: int | None = None
+    seeds: int = 1
 
 
 @dataclass(frozen=True)
@@ -95,14 +97,15 @@ def compare_runs(
     count_parameters: Callable[[Path], int] | None = None,
     workers: int | None = None,
 ) -> Comparison:
-    """Each source is a run or a score table. The first is the baseline."""
+    """Each source is a run, a run's repeats or a score table. The first is the baseline."""
     _check_request(sources, names, metrics)
     check_tolerance(tolerance)
     options = BratsOptions(edition, scoring, task)
-    paths = [locate_run(source) for source in sources]
+    groups = _named_groups([locate_repeats(source) for source in sources], names)
     read = {
         name: read_table(path) if path.is_file() else read_results(path, options)
-        for name, path in zip(names or shared.short_names(paths), paths, strict=True)
+        for repeats in groups.values()
+        for name, path in repeats.items()
     }
     runs = {name: run for name, run in read.items() if isinstance(run, Results)}
     if not runs and (edition or scoring or task or tolerance is not None):
@@ -133,14 +136,18 @@ def compare_runs(
     values, columns = _settle_absent_regions(values, columns, notes)
     first_cases = known.first_cases(cases)
     patient_ids = [first_cases[case] for case in cases]
-    differences, overall = _test_against_baseline(values, columns, patient_ids)
+    by_name = dict(zip(read, values, strict=True))
+    by_group = [np.array([by_name[name] for name in repeats]) for repeats in groups.values()]
+    differences, overall = _test_against_baseline(by_group, columns, patient_ids)
 
     contenders = []
-    for number, name in enumerate(read):
-        contender = Contender(name, values[number], differences[number], overall[number])
-        if name in runs:
-            contender = _with_run(contender, runs[name], paired[name], count_parameters)
+    for number, (name, repeats) in enumerate(groups.items()):
+        mean = by_group[number].mean(axis=0)
+        contender = Contender(name, mean, differences[number], overall[number], seeds=len(repeats))
+        if own := [runs[each] for each in repeats if each in runs]:
+            contender = _with_runs(contender, own, paired[next(iter(repeats))], count_parameters)
         contenders.append(contender)
+    notes += _notes_on_seeds(contenders)
     unit = shared.shared_unit(tables) or (None if title.startswith(PLAIN) else "mm")
     return Comparison(contenders, cases, patient_ids, columns, convention, title, unit, notes)
 
@@ -152,6 +159,15 @@ def _check_request(sources: Sequence[Path | str], names: Sequence[str], metrics:
         raise InputError(f"Give --name {len(sources)} times, with another name for each run.")
     if unknown := [metric for metric in metrics if metric not in METRICS]:
         raise InputError(f"There is no metric {unknown[0]!r}. Choose from: {', '.join(METRICS)}.")
+
+
+def _named_groups(repeats: list[list[Path]], names: Sequence[str]) -> dict[str, dict[str, Path]]:
+    """By contender, then by a name for each of its repeats."""
+    named = [own[0].with_name(without_seed(own[0].name)) if len(own) > 1 else own[0] for own in repeats]
+    return {
+        name: {name if len(own) == 1 else f"{name} ({path.name.split('-')[-1]})": path for path in own}
+        for name, own in zip(names or shared.short_names(named), repeats, strict=True)
+    }
 
 
 def _convention_of_tables(read: Mapping[str, Results | ScoreTable], cases: list[str]) -> Convention:
@@ -183,15 +199,43 @@ def _settle_absent_regions(
 
 
 def _test_against_baseline(
-    values: np.ndarray, columns: list[Column], patients: list[str]
+    by_group: list[np.ndarray], columns: list[Column], patients: list[str]
 ) -> tuple[list[list[Difference]], list[Difference | None]]:
-    """For each run: the difference in each column, and in the first metric's mean over regions."""
-    changes = values[1:] - values[0]
-    tests = paired_differences(np.hstack(list(changes)), patients, max(map(_rounding_error, values)))
+    """For each contender's (seeds, cases, columns): the difference in each column, and in the first metric's
+    mean over regions."""
+    resolution = max(_rounding_error(values) for group in by_group for values in group)
+    tests = _differences(by_group, patients, resolution)
     by_run = [tests[start : start + len(columns)] for start in range(0, len(tests), len(columns))]
     of_first_metric = [metric == columns[0][1] for _, metric in columns]
-    means = np.column_stack([row_means(change[:, of_first_metric]) for change in changes])
-    return [[], *by_run], [None, *paired_differences(means, patients)]
+    means = [np.array([row_means(values[:, of_first_metric]) for values in group]) for group in by_group]
+    return [[], *by_run], [None, *_differences([group[..., None] for group in means], patients)]
+
+
+def _differences(by_group: list[np.ndarray], patients: list[str], resolution: float = 0) -> list[Difference]:
+    baseline, *others = by_group
+    changes = np.hstack([other.mean(axis=0) - baseline.mean(axis=0) for other in others])
+    baseline_means, *other_means = (np.nanmean(group, axis=1).T for group in by_group)  # (columns, seeds)
+    noises = [seed_noise(*pair) for own in other_means for pair in zip(baseline_means, own, strict=True)]
+    return paired_differences(changes, patients, resolution, noises)
+
+
+def _notes_on_seeds(contenders: list[Contender]) -> list[str]:
+    baseline, *others = contenders
+    notes = []
+    if single := [each.name for each in others if each.seeds == baseline.seeds == 1]:
+        notes.append(
+            f"{some_of([baseline.name, *single])} each ran once, so this cannot tell a better recipe from a "
+            "luckier seed. `train --seeds 3` can."
+        )
+    borrowing = (pair for each in others for pair in permutations((baseline, each)))
+    notes += {
+        f"{one.name} ran once, and is taken to vary between seeds as {other.name} does."
+        for one, other in borrowing
+        if one.seeds == 1 < other.seeds
+    }
+    if any(each.seeds > 1 for each in contenders):
+        notes.append("A case's score is its mean over the seeds. Pictures and settings are the first seed's.")
+    return notes
 
 
 def _rounding_error(values: np.ndarray) -> float:
@@ -205,13 +249,17 @@ def _rounding_error(values: np.ndarray) -> float:
     return 0.5001 * 10.0**-decimals
 
 
-def _with_run(
-    contender: Contender, run: Results, paired: list[Pairing], count_parameters: Callable[[Path], int] | None
+def _with_runs(
+    contender: Contender,
+    repeats: list[Results],
+    paired: list[Pairing],
+    count_parameters: Callable[[Path], int] | None,
 ) -> Contender:
-    parameters = None
+    shared.check_repeats(repeats)
+    run, parameters = repeats[0], None
     if count_parameters:
         with suppress(InputError):  # the predictions can be compared without the checkpoints
             parameters = count_parameters(run.folder)
     folds = sorted({run.held_out[pairing.case.id].fold for pairing in paired})
-    epochs = [read_epochs(run.run.fold_folder(fold)) for fold in folds]
+    epochs = [read_epochs(each.run.fold_folder(fold)) for each in repeats for fold in folds]
     return replace(contender, run=run, paired=paired, epochs=epochs, parameters=parameters)

@@ -8,10 +8,15 @@ from nnunet_axial.data.run_folders import RunName
 from nnunet_axial.errors import InputError
 from nnunet_axial.evaluation.results import Results, describe_leaks
 from nnunet_axial.evaluation.tables import Column, ScoreTable, column_key
+from nnunet_axial.recipes.settings import FREE_SETTINGS
 from nnunet_axial.scoring.metrics import METRICS
 from nnunet_axial.terminal import some_of
 
 STOCK_CONFIGURATIONS = ("2d", "3d_fullres", "3d_lowres", "3d_cascade_fullres")
+FREE_IN_REPEATS = {
+    "seed", "configuration", "previous_stage", "device", "gpu_name", "torch_version", "package_version",
+    *FREE_SETTINGS,
+}  # fmt: skip
 
 
 def short_names(sources: Sequence[Path]) -> list[str]:
@@ -24,12 +29,23 @@ def short_names(sources: Sequence[Path]) -> list[str]:
 
 
 def _ways_to_name(path: Path) -> list[str]:
-    name = RunName.of(path) if path.is_dir() else None
+    name = None if path.is_file() else RunName.of(path)
     if not name:
         return [path.name if path.is_dir() else path.stem] * 4 + [path.name, path.parent.name]
     variant = name.trainer if name.configuration in STOCK_CONFIGURATIONS else name.configuration
     both = f"{name.trainer} {name.configuration}"
     return [variant, name.trainer, name.configuration, both, path.name, path.parent.name]
+
+
+def check_repeats(repeats: Sequence[Results]) -> None:
+    first, *others = (run.settings() for run in repeats)
+    for run, settings in zip(repeats[1:], others, strict=True):
+        differing = [key for key in first | settings if first.get(key) != settings.get(key)]
+        if learned := [key for key in differing if key.removeprefix("recipe.") not in FREE_IN_REPEATS]:
+            raise InputError(
+                f"{run.folder} is no repeat of {repeats[0].folder}: they differ in {some_of(learned)}. "
+                "Name each run by itself."
+            )
 
 
 def cases_of(source: Results | ScoreTable) -> set[str]:

@@ -15,7 +15,7 @@ from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator, StrMethodF
 from nnunet_axial.evaluation.comparison import Comparison
 from nnunet_axial.evaluation.findings import FEW_REGIONS
 from nnunet_axial.evaluation.style import paper_style, run_colour
-from nnunet_axial.scoring.averages import defined
+from nnunet_axial.scoring.averages import defined, mean
 from nnunet_axial.scoring.metrics import METRICS
 
 WIDTH_INCHES = 7.2  # two columns of a journal
@@ -213,4 +213,25 @@ def learning_curves(comparison: Comparison) -> bytes | None:
             axes.plot(epochs + 1, means, color=colour, linewidth=1, marker="." if len(epochs) < 10 else "")
         axes.set(xlabel="Epoch", ylabel=title)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    return _svg(figure, {number: contender.name for number, contender in trained.items()})
+
+
+@paper_style()
+def dice_against_time(comparison: Comparison) -> bytes | None:
+    """A line for each fold's pseudo Dice, and a point for the run's Dice on whole cases."""
+    trained = {number: each for number, each in enumerate(comparison.contenders) if any(each.epochs)}
+    if not trained:
+        return None
+    figure = Figure(figsize=(WIDTH_INCHES, 3))
+    axes = figure.subplots()
+    for number, contender in trained.items():
+        colour, ends = run_colour(number), []
+        for fold in filter(None, contender.epochs):
+            minutes = np.cumsum([epoch.seconds for epoch in fold]) / 60
+            axes.plot(minutes, [epoch.pseudo_dice for epoch in fold], color=colour, linewidth=0.8, alpha=0.6)
+            ends.append(minutes[-1])
+        if comparison.regions_of("dice"):
+            dice = mean(comparison.case_means(contender, "dice"))
+            axes.plot(np.mean(ends), dice, "D", color=colour, markeredgecolor="black", markersize=6, zorder=3)
+    axes.set(xlabel="Minutes of training for one fold", ylabel="Validation Dice", xlim=(0, None))
     return _svg(figure, {number: contender.name for number, contender in trained.items()})

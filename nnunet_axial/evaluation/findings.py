@@ -105,13 +105,18 @@ def basis(comparison: Comparison) -> str:
 
 
 def method(comparison: Comparison) -> str:
+    seeds = "The findings are about these trained models: another seed may give other results."
+    if any(contender.seeds > 1 for contender in comparison.contenders):
+        seeds = (
+            "Where a run has repeats, the interval also covers the spread between their means, and p is no "
+            "less than that of a t test over both spreads."
+        )
     return (
         "Scores are paired by case. Intervals are 95% bootstrap intervals of the mean difference, "
         "from resampling patients, and hold for one score at a time. p comes from the two-sided Wilcoxon "
         "signed-rank test on each patient's mean difference, with Holm's correction over all "
         f"{comparison.tests} tests. A difference is established if that p is below {ALPHA} and the interval "
-        f"lies on the same side of zero, so the chance of any false alarm is at most {ALPHA:.0%}. The "
-        "findings are about these trained models: another seed may give other results."
+        f"lies on the same side of zero, so the chance of any false alarm is at most {ALPHA:.0%}. {seeds}"
     )
 
 
@@ -190,8 +195,8 @@ def difference_table(comparison: Comparison, contender: Contender) -> Table:
 def model_table(comparison: Comparison) -> Table | None:
     rows = [_model_row(contender) for contender in comparison.contenders if contender.run]
     caption = "Size and training. The time is the median in the logs, on whatever hardware each run had."
-    header = ["Model", "Parameters", "Seconds per epoch", "Epochs", "Folds"]
-    return Table(caption, header, [rows], "lrrrr") if rows else None
+    header = ["Model", "Parameters", "Seconds per epoch", "Epochs", "Folds", "Seeds"]
+    return Table(caption, header, [rows], "lrrrrr") if rows else None
 
 
 def _model_row(contender: Contender) -> list[str]:
@@ -200,7 +205,14 @@ def _model_row(contender: Contender) -> list[str]:
     size = f"{contender.parameters:,}" if contender.parameters else ABSENT
     time = f"{np.median(seconds):.1f}" if seconds else ABSENT
     epochs = ", ".join(map(str, lengths)) or ABSENT
-    return [contender.name, size, time, epochs, str(len(contender.epochs))]
+    return [
+        contender.name,
+        size,
+        time,
+        epochs,
+        str(len(contender.epochs) // contender.seeds),
+        str(contender.seeds),
+    ]
 
 
 def settings_table(comparison: Comparison) -> Table | None:

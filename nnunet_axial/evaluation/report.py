@@ -54,6 +54,7 @@ def write_report(
         "box_plots": figures.box_plots(comparison),
         "difference_plots": figures.difference_plots(comparison),
         "learning_curves": figures.learning_curves(comparison),
+        "dice_against_time": figures.dice_against_time(comparison),
         "has_many_regions": figures.has_many_regions(comparison),
         "cases": examples.case_table(comparison),
         "examples": examples.examples(comparison) if overlays else [],

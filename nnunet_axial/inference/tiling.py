@@ -61,7 +61,7 @@ class Tiling:
         self.patch = (1, *patch_size)[-3:]
         self.volume, self.unpadded = _padded(volume, self.patch)
         self.shape = tuple(self.volume.shape[1:])
-        self.tiles = _tiles(self.shape, patch_size)
+        self.tiles = tiles_in(self.shape, patch_size)
         axes = [axis - len(patch_size) for axis in mirror_axes]
         self.mirrors = [tuple(compress(axes, flips)) for flips in product((0, 1), repeat=len(axes))]
         self.logits = self.total_weight = torch.empty(0)  # the weighted mean so far, and its weight
@@ -192,8 +192,10 @@ def _padded(volume: Tensor, patch: Sequence[int]) -> tuple[Tensor, Window]:
     return (F.pad(volume, padding) if any(padding) else volume), tuple(inside)
 
 
-def _tiles(shape: Sequence[int], patch_size: Sequence[int]) -> list[Window]:
-    starts = compute_steps_for_sliding_window(shape[-len(patch_size) :], patch_size, TILE_STEP)
+def tiles_in(shape: Sequence[int], patch_size: Sequence[int]) -> list[Window]:
+    """nnU-Net's."""
+    padded = list(map(max, shape[-len(patch_size) :], patch_size))
+    starts = compute_steps_for_sliding_window(padded, patch_size, TILE_STEP)
     spans = [
         [slice(start, start + length) for start in axis]
         for axis, length in zip(starts, patch_size, strict=True)

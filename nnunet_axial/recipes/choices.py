@@ -17,12 +17,13 @@ class Choice:
     recipe: Recipe
     stated: Mapping[str, object]  # the settings that the user gave, of those that this variant has
     ignored: tuple[str, ...]  # settings that were meant for the study's other variants
+    repeat: str | None = None  # tells it from the same run under other seeds
 
     @property
     def name(self) -> str:
         """Of its configuration in the plans, and the end of its results folder's name."""
         is_usual_base = self.stated_base == self.recipe.configuration
-        parts = (self.variant, None if is_usual_base else self.stated_base, self.tag)
+        parts = (self.variant, None if is_usual_base else self.stated_base, self.tag, self.repeat)
         return "-".join(filter(None, parts))
 
     def base_among(self, configurations: Iterable[str]) -> str:
@@ -32,6 +33,10 @@ class Choice:
 
     def on_top_of(self, stored: Recipe) -> "Choice":
         return replace(self, recipe=make_recipe(type(stored), stored.model_dump() | dict(self.stated)))
+
+    def with_settings(self, settings: Mapping[str, object]) -> "Choice":
+        """As if the user had given them too."""
+        return replace(self, stated={**self.stated, **settings}).on_top_of(self.recipe)
 
 
 def parse_pairs(pairs: Iterable[str], option: str) -> dict[str, str]:
@@ -71,3 +76,7 @@ def as_typed(value: object) -> str:
     if isinstance(value, tuple):
         return ",".join(map(str, value)) or "none"
     return value if isinstance(value, str) else str(value).lower()
+
+
+def as_options(settings: Mapping[str, object]) -> str:
+    return " ".join(f"--set {key}={as_typed(value)}" for key, value in settings.items())

@@ -10,6 +10,7 @@ from nnunet_axial.recipes.settings import AabtsRecipe, LgmsuRecipe, Recipe, Stoc
 class Variant:
     description: str
     recipe: Recipe
+    is_resizable: bool = False  # a budget may choose its width, batch and patch, as no paper fixes them
 
 
 def _aabts(description: str, **changes: Any) -> Variant:
@@ -23,11 +24,16 @@ def _lgmsu(description: str, **changes: Any) -> Variant:
 _BASELINE = {"attention_levels": 0, "deep_supervision": False}
 _ONE_SCALE = {"multi_scale_input": False, "multi_scale_output": False}
 _NNUNET_TRAINING = {"optimizer": "sgd", "learning_rate": 1e-2, "epochs": 1000, "augmentation": "nnunet"}
-_QUICK = {
+_QUICK: dict[str, Any] = {
     "epochs": 10, "optimizer": "muon", "learning_rate": 1e-2, "weight_decay": 0.3, "schedule": "linear",
     "warmup": 0.05, "output_bias": -4, "fusion": "concat", "attention_form": "residual",
     "attention_rate": 0.3,
 }  # fmt: skip
+
+
+def _quick(description: str, **changes: Any) -> Variant:
+    return Variant(description, AabtsRecipe(**_QUICK | changes), is_resizable=True)
+
 
 DEFAULT_VARIANT = "aabts"
 VARIANTS = {
@@ -35,8 +41,8 @@ VARIANTS = {
     "aabts": _aabts("AABTS-Net as published"),
     "aabts-concat": _aabts("AABTS-Net with the skip concatenated", fusion="concat"),
     "aabts-nnunet": _aabts("AABTS-Net trained as nnU-Net trains", **_NNUNET_TRAINING),
-    "aabts-quick": _aabts("AABTS-Net, changed to learn in a short run", **_QUICK),
-    "baseline-quick": _aabts("aabts-quick without attention", **_QUICK, attention_levels=0),
+    "aabts-quick": _quick("AABTS-Net, changed to learn in a short run"),
+    "baseline-quick": _quick("aabts-quick without attention", attention_levels=0),
     "baseline": _aabts("AABTS Table 5: the U-Net alone", **_BASELINE),
     "baseline-aam": _aabts("AABTS Table 5: with attention", deep_supervision=False),
     "baseline-ds": _aabts("AABTS Table 5: with deep supervision", attention_levels=0),

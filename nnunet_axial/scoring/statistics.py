@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
@@ -29,6 +30,37 @@ class Difference:
         """The sign of a difference on which the corrected test and the interval agree, else 0."""
         beyond_zero = self.low > 0 if self.rank_direction > 0 else self.high < 0
         return self.rank_direction if self.p_holm < ALPHA and beyond_zero else 0
+
+
+@dataclass(frozen=True)
+class SeedNoise:
+    """The standard error that the draw of seeds gives a difference between two means."""
+
+    error: float
+    degrees: int  # of freedom
+
+
+def seed_noise(first: np.ndarray, second: np.ndarray) -> SeedNoise | None:
+    """From each repeat's mean score. The spread is pooled, so a single run borrows that of the other's."""
+    degrees = len(first) + len(second) - 2
+    if not degrees:
+        return None
+    variance = (len(first) * first.var() + len(second) * second.var()) / degrees
+    return SeedNoise(float(np.sqrt(variance * (1 / len(first) + 1 / len(second)))), degrees)
+
+
+def _widened(test: Difference, noise: SeedNoise | None) -> Difference:
+    """The interval's two parts add in quadrature, and the difference must pass a t test over both too."""
+    if not (noise and noise.error > 0):
+        return test
+    by_seeds = noise.error * stats.t.ppf(1 - ALPHA / 2, noise.degrees)
+    below, above = test.mean - test.low, test.high - test.mean
+    case_error = np.nan_to_num((below + above) / 2 / stats.norm.ppf(1 - ALPHA / 2))
+    error = np.hypot(case_error, noise.error)
+    degrees = noise.degrees * (error / noise.error) ** 4  # Welch and Satterthwaite
+    p = max(test.p, float(2 * stats.t.sf(abs(test.mean) / error, degrees)))
+    low, high = test.mean - np.hypot(below, by_seeds), test.mean + np.hypot(above, by_seeds)
+    return replace(test, low=float(low), high=float(high), p=p)
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
@@ -78,12 +110,16 @@ def bootstrap_intervals(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def paired_differences(
-    differences: np.ndarray, patients: Sequence[str], resolution: float = 0.0
+    differences: np.ndarray,
+    patients: Sequence[str],
+    resolution: float = 0.0,
+    noises: Sequence[SeedNoise | None] = (),
 ) -> list[Difference]:
     """Test each column of (cases, columns), with Holm's correction over all the columns.
 
     A NaN leaves that case out of that column, which must keep at least one. Differences up to `resolution`
     are the rounding of the scores, and the test takes them as ties.
+    Where the differences are of means over seeds, `noises` has each column's.
     """
     with_same_cases: dict[bytes, list[int]] = {}
     for column, is_missing in enumerate(np.isnan(differences).T):
@@ -93,7 +129,7 @@ def paired_differences(
         kept = ~np.isnan(differences[:, columns[0]])
         tests = _uncorrected(differences[kept][:, columns], np.array(patients)[kept], resolution)
         found |= zip(columns, tests, strict=True)
-    in_order = [found[column] for column in sorted(found)]
+    in_order = [_widened(found[column], noise) for column, noise in zip_longest(sorted(found), noises)]
     corrected = holm(np.array([test.p for test in in_order]))
     return [replace(test, p_holm=float(p)) for test, p in zip(in_order, corrected, strict=True)]
 

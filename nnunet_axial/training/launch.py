@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 
 from nnunet_axial.data.run_folders import locate_run
@@ -9,16 +10,19 @@ from nnunet_axial.errors import InputError
 from nnunet_axial.recipes.choices import choose
 from nnunet_axial.recipes.variants import DEFAULT_VARIANT
 from nnunet_axial.terminal import console
+from nnunet_axial.training.budget import Budget, parse_budget
 from nnunet_axial.training.local import local_devices, run_locally
 from nnunet_axial.training.preview import GIB, Preview, preview, room_on
 from nnunet_axial.training.runs import Run
 from nnunet_axial.training.slurm import check_slurm, submit_to_slurm
 from nnunet_axial.training.study import prepare_study
 
+MOST_SEEDS = 100
+
 
 @dataclass(frozen=True)
 class Training:
-    folders: list[Path]  # one for each variant, in their order
+    folders: list[Path]  # one for each variant and seed, in their order
     jobs: dict[str, str] = field(default_factory=dict)  # under Slurm, each submitted run's job id
     logs: Path | None = None  # Slurm's
     previews: list[Preview] = field(default_factory=list)  # of a dry run
@@ -36,6 +40,8 @@ def train_variants(
     configuration: str | None = None,
     plans: str = "nnUNetPlans",
     patients: Path | str | None = None,
+    budget: str | timedelta | None = None,
+    seeds: int = 1,
     npz: bool = False,
     device: str | None = None,
     slurm: Mapping[str, str] | None = None,
@@ -63,9 +69,16 @@ def train_variants(
         raise InputError("--card-gib goes with --dry-run.")
     if slurm is not None and not dry_run:
         check_slurm(slurm)
+    if budget is not None and (slurm is not None or dry_run):
+        raise InputError(
+            "--budget times real steps on this machine, so it goes with neither --slurm nor --dry-run."
+        )
+    if not 1 <= seeds <= MOST_SEEDS:
+        raise InputError(f"--seeds takes a number from 1 to {MOST_SEEDS}.")
     devices = local_devices(device) if slurm is None and not card_gib else []
+    timed = None if budget is None else Budget(parse_budget(budget), str(devices[0]), report)
 
-    study = prepare_study(dataset, choices, wanted_folds, plans, patients, dry_run)
+    study = prepare_study(dataset, choices, wanted_folds, plans, patients, dry_run, timed, seeds)
     for note in study.notes:
         report(note)
     folders = list(dict.fromkeys(run.model_folder for run in study.runs))

@@ -33,7 +33,7 @@ def local_devices(name: str | None) -> list[torch.device]:
     return [device]
 
 
-def _environment(device: torch.device) -> dict[str, str]:
+def environment_for(device: torch.device) -> dict[str, str]:
     """nnU-Net always trains on the first GPU that it can see."""
     if device.type != "cuda":
         return dict(os.environ)
@@ -86,7 +86,7 @@ def run_locally(
 def _start(run: Run, device: torch.device, probabilities: bool) -> subprocess.Popen:
     return subprocess.Popen(
         [*TRAIN, *run.arguments(device.type, probabilities)],
-        env=_environment(device),
+        env=environment_for(device),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

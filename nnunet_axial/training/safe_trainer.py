@@ -70,7 +70,7 @@ class SafeTrainer(nnUNetTrainer):
         self.num_epochs = self.recipe.epochs
         self._set_epoch_length(self.recipe.steps_per_epoch or 1)
         self.seed = np.random.SeedSequence(self.recipe.seed).generate_state(2).tolist()
-        self._resources = ExitStack()
+        self.resources = ExitStack()
         self._resumed_cases: list[str] | None = None
         self._training_cases: list[str] = []
         self._saved_at = time.monotonic()
@@ -151,7 +151,7 @@ class SafeTrainer(nnUNetTrainer):
 
     @plain_errors()
     def run_training(self) -> None:
-        with exit_on_sigterm(), self._resources:
+        with exit_on_sigterm(), self.resources:
             super().run_training()
 
     @plain_errors()
@@ -159,12 +159,12 @@ class SafeTrainer(nnUNetTrainer):
         with ExitStack() as held:
             held.enter_context(self._fold_lock())
             self._claim_run()
-            self._resources.push(held.pop_all())
+            self.resources.push(held.pop_all())
         self._seed_everything(stage=1)
         self.dataloader_train, self.dataloader_val = self.get_dataloaders()
         for loader in (self.dataloader_train, self.dataloader_val):
             # Ours are generators. nnU-Net's have a `_finish` if they have workers.
-            self._resources.callback(getattr(loader, "close", None) or getattr(loader, "_finish", int))
+            self.resources.callback(getattr(loader, "close", None) or getattr(loader, "_finish", int))
         self.set_deep_supervision_enabled(self.enable_deep_supervision)
         self.print_plans()
         if self.local_rank == 0:
@@ -272,7 +272,7 @@ class SafeTrainer(nnUNetTrainer):
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        self._resources.close()
+        self.resources.close()
         self._has_trained = True
 
     def save_checkpoint(self, filename: str) -> None:
@@ -336,6 +336,16 @@ class SafeTrainer(nnUNetTrainer):
                 "Fold all has no unseen case, so it is not validated. --val does it anyway."
             )
             return
+        validation = self.validation_of(case_ids, save_probabilities)
+        with exit_on_sigterm(), self._fold_lock():
+            summary = validation.run(self.print_to_log_file)
+        self.set_deep_supervision_enabled(self.enable_deep_supervision)
+        if summary:
+            self.logger.log_summary("final_val/foreground_dice", summary["foreground_mean"]["Dice"])
+            self.print_to_log_file("Mean Validation Dice: ", summary["foreground_mean"]["Dice"])
+
+    def validation_of(self, case_ids: list[str], save_probabilities: bool) -> Validation:
+        """It leaves the network set to predict."""
         self.set_deep_supervision_enabled(False)
         model = Model(
             self.plans_manager,
@@ -349,10 +359,5 @@ class SafeTrainer(nnUNetTrainer):
         cases = self.dataset_class(
             self.preprocessed_dataset_folder, case_ids, self.folder_with_segs_from_previous_stage
         )
-        validation = Validation(model, cases, preprocessed, self.fold_folder, save_probabilities)
-        with exit_on_sigterm(), self._fold_lock():
-            summary = validation.run(self.print_to_log_file)
-        self.set_deep_supervision_enabled(self.enable_deep_supervision)
-        if summary:
-            self.logger.log_summary("final_val/foreground_dice", summary["foreground_mean"]["Dice"])
-            self.print_to_log_file("Mean Validation Dice: ", summary["foreground_mean"]["Dice"])
+        preprocessed = Path(self.preprocessed_dataset_folder_base)
+        return Validation(model, cases, preprocessed, self.fold_folder, save_probabilities)

@@ -8,6 +8,7 @@ from typing import Any
 
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
+from nnunet_axial.data.repeats import repeat_suffix
 from nnunet_axial.data.run_folders import RunFolder, RunName
 from nnunet_axial.data.schemes import channel_names
 from nnunet_axial.data.splits import read_folds
@@ -25,6 +26,7 @@ from nnunet_axial.recipes.plans import (
 )
 from nnunet_axial.recipes.settings import AabtsRecipe, Recipe, TunedRecipe
 from nnunet_axial.storage import read_json, read_mapping, write_json
+from nnunet_axial.training.budget import Budget, Settings, check_can_be_timed
 from nnunet_axial.training.data_checks import check_consecutive, check_description, save_patients, split_for
 from nnunet_axial.training.footprint import Task
 from nnunet_axial.training.losses import check_loss
@@ -51,6 +53,8 @@ def prepare_study(
     plans_name: str = "nnUNetPlans",
     patients: Path | str | None = None,
     dry_run: bool = False,
+    budget: Budget | None = None,
+    seeds: int = 1,
 ) -> Study:
     """Plan and preprocess if needed. With no `folds`, every fold of the dataset. Nothing trains yet.
 
@@ -65,10 +69,21 @@ def prepare_study(
             save_patients(patients, planner.target.case_ids, folder)
         folds = planner.checked_folds(folds)
         for choice in choices:
-            planner.add(choice, folds)
+            repeats = _repeats(choice, seeds)
+            picked = planner.fit_to(budget, choice, repeats, folds[0]) if budget else {}
+            for repeat in planner.alike([each.with_settings(picked) for each in repeats]):
+                planner.add(repeat, folds)
         if not dry_run:
             planner.save()
     return planner.study
+
+
+def _repeats(choice: Choice, count: int) -> list[Choice]:
+    if count == 1:
+        return [choice]
+    first = 1 if choice.recipe.seed is None else choice.recipe.seed
+    seeds = range(first, first + count)
+    return [replace(choice, repeat=repeat_suffix(seed)).with_settings({"seed": seed}) for seed in seeds]
 
 
 class _Planner:
@@ -100,6 +115,26 @@ class _Planner:
             split_for(fold, case_ids, self.dataset_json, self.folder)
         return folds
 
+    def fit_to(self, budget: Budget, choice: Choice, repeats: Sequence[Choice], fold: int | str) -> Settings:
+        base_name = choice.base_among(self.plans["configurations"])
+        check_can_be_timed(choice, resolve(self.plans, base_name))
+        if any(is_in_use(self._model_folder(each)) for each in repeats):
+            self.study.notes.append(
+                f"{choice.name} has begun, so the budget is not applied. --tag starts anew."
+            )
+            return {}
+        ensure_preprocessed(self.plans_path, base_name)
+        choice = replace(choice, recipe=_fit_to_baseline(choice.recipe, [fold], self.target))
+        return budget.fit(choice, self.plans, fold, self.dataset_json)
+
+    def alike(self, repeats: list[Choice]) -> list[Choice]:
+        """Further seeds of a run that has begun take its settings."""
+        begun = next((each for each in repeats if is_in_use(self._model_folder(each))), None)
+        if len(repeats) == 1 or not begun:
+            return repeats
+        stored = self._stored_recipe(begun).model_dump()
+        return [each.with_settings(stored | dict(each.stated)) for each in repeats]
+
     def add(self, choice: Choice, folds: Folds) -> None:
         choice = self._with_stored_settings(choice)
         base = resolve(self.plans, choice.base_among(self.plans["configurations"]))
@@ -117,14 +152,18 @@ class _Planner:
     def _model_folder(self, choice: Choice) -> Path:
         return self.results / str(RunName(choice.recipe.trainer, self.plans_path.stem, choice.name))
 
+    def _stored_recipe(self, choice: Choice) -> Recipe:
+        path = self._model_folder(choice) / "plans.json"
+        return read_recipe(type(choice.recipe), resolve(read_json(path), choice.name), path)
+
     def _with_stored_settings(self, choice: Choice) -> Choice:
         """A run keeps its settings, unless it has saved nothing yet and others are typed."""
         path = self._model_folder(choice) / "plans.json"
-        starts_afresh = (choice.stated or choice.ignored) and not is_in_use(path.parent)
+        by_itself = {"seed"} if choice.repeat else set()  # nobody typed a repeat's seed
+        starts_afresh = (choice.stated.keys() - by_itself or choice.ignored) and not is_in_use(path.parent)
         if starts_afresh or not path.exists():
             return choice
-        stored = read_recipe(type(choice.recipe), resolve(read_json(path), choice.name), path)
-        resumed = choice.on_top_of(stored)
+        resumed = choice.on_top_of(self._stored_recipe(choice))
         kept = [
             f"{key}={as_typed(value)}"
             for key, value in resumed.recipe

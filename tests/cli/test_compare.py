@@ -52,9 +52,10 @@ def test_two_results_folders_give_a_whole_report(cli, raw, tmp_path, monkeypatch
 
     page = (tmp_path / "new" / "report.html").read_text(encoding="utf-8")
     assert page.index("wide is better") < page.index("<table>")
-    assert re.findall(r'(?:src|href)="(?!#)([^;"]*)', page) == ["data:image/svg+xml"] * 2 + [
-        "data:image/png"
-    ] * 5 + ["data:image/svg+xml"]
+    assert (
+        re.findall(r'(?:src|href)="(?!#)([^;"]*)', page)
+        == ["data:image/svg+xml"] * 2 + ["data:image/png"] * 5 + ["data:image/svg+xml"] * 2
+    )
 
     with (tmp_path / "new" / "report.csv").open() as file:
         (row,) = (
@@ -193,3 +194,29 @@ def test_a_report_replaces_a_report_and_nothing_else(cli, table, tmp_path):
     scores = sources[0].read_text()
     assert "a.csv is one of the tables" in cli("compare", *sources, "--out", tmp_path / "a.html").output
     assert sources[0].read_text() == scores
+
+
+def test_repeats_are_one_contender_whose_interval_covers_its_seeds(cli, raw, tmp_path):
+    for name, shifts in (("base", (2, 2, 3)), ("new", (0, 1, 4))):
+        for seed, shift in enumerate(shifts, start=1):
+            write_run(raw, f"T__P__{name}-seed{seed}", shifted(shift))
+    lucky = compare_runs(["137/base-seed1", "137/new-seed1"], metrics=["dice"])
+    assert "is better" in findings.verdicts(lucky)[0].headline and "luckier seed" in lucky.notes[-1]
+
+    repeated = compare_runs(["137/base-seeds", "137/new"], metrics=["dice"])
+    assert [(each.name, each.seeds) for each in repeated.contenders] == [("base", 3), ("new", 3)]
+    singles = compare_runs([f"137/new-seed{seed}" for seed in (1, 2, 3)], metrics=["dice"]).contenders
+    np.testing.assert_allclose(repeated.contenders[1].values, np.mean([each.values for each in singles], 0))
+    assert "not established" in findings.verdicts(repeated)[0].headline
+    assert repeated.contenders[1].overall.low < 0 < repeated.contenders[1].overall.high
+
+    outcome = cli("compare", "137/base-seed1", "137/new-seeds", "--out", tmp_path / "report.html")
+    assert outcome.code == 0 and "base-seed1 ran once" in outcome.output
+
+
+def test_runs_with_other_settings_are_not_taken_for_repeats(raw):
+    base = write_run(raw, "T__P__base", shifted(1))
+    for seed, epochs in ((1, 3), (2, 4)):
+        write_run(raw, f"T__P__new-seed{seed}", shifted(1), epochs=epochs)
+    with pytest.raises(InputError, match=r"no repeat of .* num_epochs"):
+        compare_runs([base, base.with_name("T__P__new-seeds")])

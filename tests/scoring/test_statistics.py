@@ -85,3 +85,26 @@ def test_false_alarms_stay_below_the_stated_rate_and_a_real_gain_is_found(monkey
 def test_five_patients_get_no_interval():
     (found,) = paired_differences(np.arange(1.0, 6)[:, None], list("abcde"))
     assert found.mean == 3 and np.isnan([found.low, found.high]).all()
+
+
+def test_where_only_seeds_differ_the_test_is_students():
+    first, second = np.array([0.70, 0.72, 0.75]), np.array([0.76, 0.80, 0.77, 0.79])
+    same_in_every_case = np.full((30, 1), second.mean() - first.mean())
+    noises = [statistics.seed_noise(first, second)]
+    (found,) = paired_differences(same_in_every_case, list(map(str, range(30))), noises=noises)
+    expected = stats.ttest_ind(second, first)
+    assert (found.p, found.low, found.high) == pytest.approx(
+        (expected.pvalue, *expected.confidence_interval())
+    )
+
+
+def test_a_lucky_seed_raises_false_alarms_unless_its_spread_is_known(monkeypatch):
+    monkeypatch.setattr(statistics, "RESAMPLES", 500)
+    random, patients = np.random.default_rng(1), list(map(str, range(30)))
+    blind = aware = 0
+    for _ in range(400):
+        first, second = random.normal(size=(2, 3, 30, 1)) + random.normal(0, 0.6, (2, 3, 1, 1))
+        changes, noise = second.mean(0) - first.mean(0), statistics.seed_noise(first.mean(1), second.mean(1))
+        blind += abs(paired_differences(changes, patients)[0].established)
+        aware += abs(paired_differences(changes, patients, noises=[noise])[0].established)
+    assert aware <= stats.binom.ppf(0.99, 400, statistics.ALPHA) and blind > 100
