@@ -31,8 +31,11 @@ SIZES = {
 TRAINERS = {"nnunet": "nnUNetTrainer", "aabts": "AxialAttentionTrainer"}
 
 
-def prepare(size: Size, folder: Path, cases_to_predict: int) -> dict[str, str]:
-    """Returns each variant's model folder, and under `cases` the scans to predict."""
+def prepare(size: Size, folder: Path, cases_to_predict: int, real: Path | None = None) -> dict[str, str]:
+    """Returns each variant's model folder, and under `cases` the scans to predict.
+
+    With `real`, a BraTS download of this size, those have its voxels.
+    """
     download, cases = folder / f"download{size.dataset}", folder / f"cases{size.dataset}"
     write_phantoms(download, 3, shape=size.phantom)
     raw = convert_dataset(download, size.dataset).folder
@@ -43,10 +46,13 @@ def prepare(size: Size, folder: Path, cases_to_predict: int) -> dict[str, str]:
     prepare_study(size.dataset, choices, [0])
     cases.mkdir()
     sources = sorted((raw / "imagesTr").iterdir())
+    affine = nibabel.load(sources[0]).affine
+    if real:
+        sources = sorted((convert_dataset(real, size.dataset + len(SIZES)).folder / "imagesTr").iterdir())
     for number in range(4 * cases_to_predict):
         image = nibabel.load(sources[number % len(sources)])
-        margins = [((n - m) // 2, (n - m + 1) // 2) for n, m in zip(size.scan, size.phantom, strict=True)]
-        padded = nibabel.Nifti1Image(np.pad(image.dataobj, margins), image.affine)
+        margins = [((n - m) // 2, (n - m + 1) // 2) for n, m in zip(size.scan, image.shape, strict=True)]
+        padded = nibabel.Nifti1Image(np.pad(image.dataobj, margins), affine)
         nibabel.save(padded, cases / f"BraTS2021_{number // 4:05d}_{number % 4:04d}.nii.gz")
     return {variant: _save_model(size, variant) for variant in TRAINERS} | {"cases": str(cases)}
 

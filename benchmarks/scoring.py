@@ -1,7 +1,7 @@
 """The cost of scoring, and how often a comparison raises a false alarm.
 
 python benchmarks/scoring.py speed [PREDICTIONS REFERENCES]    # without folders, on phantoms
-python benchmarks/scoring.py alarms
+python benchmarks/scoring.py alarms | seeds
 """
 
 import argparse
@@ -30,7 +30,7 @@ from nnunet_axial.scoring.scorings import CaseRules
 from nnunet_axial.scoring.statistics import paired_differences, seed_noise
 
 # As recorded on two AMD EPYC cores with an older NumPy. They are not run here.
-OFFICIAL_CPU_SECONDS = {"legacy": 3.8, "lesionwise-2023": 3.5, "lesionwise-2024": 65.0}
+OFFICIAL_CPU_SECONDS = {"legacy": 3.8, "lesionwise-2023": 3.5, "lesionwise-2024": 65.0, "panoptica-2026": 1.6}
 MIN_TUMOUR_VOXELS = 20_000  # toy shapes would flatter the mean
 SPECKS = (5_000, 100_000)
 REPEATS = 3

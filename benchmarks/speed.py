@@ -20,7 +20,9 @@ from nnunet_axial.inference.devices import choose_device
 GPU_SECONDS = 470
 
 
-def rows(device: str, sizes: list[str], folder: Path) -> Iterator[tuple[str, Job, Job, str]]:
+def rows(
+    device: str, sizes: list[str], folder: Path, real: dict[str, Path | None]
+) -> Iterator[tuple[str, Job, Job, str]]:
     """Title, the reference, ours, and the target."""
     on_gpu = device == "cuda"
 
@@ -33,7 +35,7 @@ def rows(device: str, sizes: list[str], folder: Path) -> Iterator[tuple[str, Job
         return work(name, variant="nnunet", **arguments), work(name, variant="aabts", **arguments)
 
     def predict(size: str, variant: str, *options: str, stock: bool = False) -> Job:
-        paths = fixtures(size, folder, 4 if on_gpu else 2 if size == "small" else 1)
+        paths = fixtures(size, folder, 4 if on_gpu else 2 if size == "small" else 1, real[size])
         if stock:
             call = ("-c", STOCK_PREDICT, "-i", paths["cases"], "-o", "OUT", "-m", paths[variant], "-f", "0")
             return Job((*call, "-device", device, *options))
@@ -61,13 +63,11 @@ def rows(device: str, sizes: list[str], folder: Path) -> Iterator[tuple[str, Job
             yield f"Loader CPU a sample, {patch}", *both("loader", size=size), "5"
             once, ours = predict(size, "nnunet", "--disable_tta", stock=True), "`nnunet-axial predict`"
             with_ours = predict(size, "aabts", "--disable_tta", stock=True)
-            yield f"`nnUNetv2_predict` with our model, {scan}, no mirroring", once, with_ours, "2.5"
-            yield (
-                f"`nnUNetv2_predict` with our model, {scan}",
-                stock,
-                predict(size, "aabts", stock=True),
-                "2.5",
-            )
+            yield f"`nnUNetv2_predict` with our model, {scan}, no mirroring", once, with_ours, ""
+            for variant, model in (("aabts", ""), ("nnunet", ", stock model")):
+                in_int8 = predict(size, variant, "--precision", "int8")
+                yield f"`nnunet-axial predict --precision int8`{model}, {scan}", stock, in_int8, "6"
+            yield f"{ours}, stock model, {scan}", stock, predict(size, "nnunet"), "3"
             yield f"{ours}, {scan}, no mirroring", once, predict(size, "aabts", "--no-mirroring"), "3"
             yield (
                 f"{ours}, stock model, {scan}, no mirroring",
@@ -76,17 +76,20 @@ def rows(device: str, sizes: list[str], folder: Path) -> Iterator[tuple[str, Job
                 "3",
             )
         yield f"`nnunet-axial predict`, {scan}", stock, predict(size, "aabts"), "2" if on_gpu else "3"
-        yield f"`nnunet-axial predict --fast`, {scan}", stock, predict(size, "aabts", "--fast"), "10"
+        for variant, model in (("aabts", ""), ("nnunet", ", stock model")):
+            yield f"`nnunet-axial predict --fast`{model}, {scan}", stock, predict(size, variant, "--fast"), ""
     for batch in (4,) if on_gpu else (1, 4):
         unet, lgmsu = (work("flat_forward", variant=name, batch=batch) for name in ("unet", "lgmsu"))
         yield f"LGMSU-Net forward, {batch} x 240², against its U-Net", unet, lgmsu, "0.87"
     plain, tuned = (work("flat_step", is_plain=is_plain) for is_plain in (True, False))
     yield "LGMSU-Net step, 4 x 240², against itself in plain fp32", plain, tuned, "2"
-    by_slice, batched = (work("flat_volume", is_stock=is_stock) for is_stock in (True, False))
-    yield "LGMSU-Net on a volume, against stock's slice loop", by_slice, batched, "3"
+    by_slice = work("flat_volume", precision=None)
+    for precision in ("auto",) if on_gpu else ("auto", "int8"):
+        title = f"LGMSU-Net on a volume, precision {precision}, against stock's slice loop"
+        yield title, by_slice, work("flat_volume", precision=precision), "3"
 
 
-fixtures = cache(lambda size, folder, cases: prepare(SIZES[size], folder, cases))
+fixtures = cache(lambda size, *others: prepare(SIZES[size], *others))
 
 
 def main() -> None:
@@ -96,7 +99,12 @@ def main() -> None:
         "--size", action="append", choices=SIZES, help="default: large on a GPU, both on a CPU"
     )
     parser.add_argument("--only", default="", help="a regular expression for the rows to run")
+    for size, spacing in zip(SIZES, (2, 1), strict=True):
+        parser.add_argument(
+            f"--real-{size}", type=Path, help=f"BraTS cases at {spacing} mm; default: phantoms"
+        )
     options = parser.parse_args()
+    real = {size: getattr(options, f"real_{size}") for size in SIZES}
     device = choose_device(options.device).type
     deadline = time.time() + GPU_SECONDS if device == "cuda" else None
     hardware = torch.cuda.get_device_name() if deadline else torch.cpu.get_capabilities()["cpu_name"]
@@ -107,7 +115,9 @@ def main() -> None:
         folder = Path(name)
         for root in ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"):
             os.environ[root] = str(folder / root)
-        for title, *jobs, target in rows(device, options.size or list(SIZES)[device == "cuda" :], folder):
+        for title, *jobs, target in rows(
+            device, options.size or list(SIZES)[device == "cuda" :], folder, real
+        ):
             if re.search(options.only, title):
                 theirs, ours = (measure(job, folder, deadline) for job in jobs)
                 print(table_row(title, theirs, ours, target), file=table, flush=True)

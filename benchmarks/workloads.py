@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,7 +15,8 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from benchmarks.fixtures import SIZES, make_trainer
 from nnunet_axial.inference.architectures import build_network
 from nnunet_axial.inference.devices import reuse_freed_memory
-from nnunet_axial.inference.tiling import Tiling
+from nnunet_axial.inference.models import Model
+from nnunet_axial.inference.speedups import sped_up
 from nnunet_axial.networks import aabts, folding, lgmsu
 from nnunet_axial.recipes.variants import VARIANTS
 from nnunet_axial.training.losses import SegmentationLoss
@@ -126,11 +128,14 @@ def flat_step(device: str, is_plain: bool) -> list[float]:
 
 
 @torch.inference_mode()
-def flat_volume(device: str, is_stock: bool) -> list[float]:
-    network = flat_network(device, "lgmsu", is_stock and device == "cpu", False)[0]
+def flat_volume(device: str, precision: str | None) -> list[float]:
+    """With no `precision`, by nnU-Net's predictor."""
+    network = flat_network(device, "lgmsu", not precision and device == "cpu", False)[0].requires_grad_(False)
     volume, patch_size = torch.randn(4, 140 if device == "cuda" else 12, 170, 140), (192, 160)
-    if not is_stock:
-        return timed(Tiling(volume, [network], patch_size, (), torch.device(device)).predict, 3)
+    if precision:
+        configuration = SimpleNamespace(patch_size=patch_size)
+        model = Model(None, configuration, {}, None, [network], (), torch.device(device))
+        return timed(partial(sped_up(model, precision, fast=False).predict_logits, volume), 3)
     stock = nnUNetPredictor(use_mirroring=False, device=torch.device(device), allow_tqdm=False)
     stock.network, stock.label_manager = network, SimpleNamespace(num_segmentation_heads=1)
     stock.configuration_manager = SimpleNamespace(patch_size=patch_size)

@@ -20,7 +20,7 @@ class Edition:
     regions: Mapping[str, tuple[int, ...]] = field(hash=False)
     scoring: str = "legacy"
     modalities: tuple[str, ...] = MODALITIES
-    has_official_scoring: bool = True
+    task: str | None = None  # the only one whose labels these are
     shape: tuple[int, int, int] | None = (240, 240, 155)  # None: each case has its own
     submitted_name: str = ""  # how a name in a submission must end; each `d` is a digit
 
@@ -58,15 +58,17 @@ EDITIONS = {
             "2024-ped",
             {"ET": 1, "NET": 2, "CC": 3, "ED": 4},
             {"WT": (1, 2, 3, 4), "TC": (1, 2, 3), "ET": (1,), "NET": (2,), "CC": (3,), "ED": (4,)},
-            has_official_scoring=False,
+            "lesionwise-2024",
+            task="PED",
             submitted_name="ddddd-ddd",
         ),
         Edition(
             "2024-men-rt",
             {"GTV": 1},
             {"GTV": (1,)},
+            "lesionwise-2024",
             modalities=("T1ce",),
-            has_official_scoring=False,
+            task="MEN-RT",
             shape=None,
             submitted_name="dddd-d",
         ),

@@ -106,7 +106,8 @@ def _show_summary(table: "ScoreTable", cases: list[str]) -> None:
     rows = [["", *regions, *["Mean"] * (len(regions) > 1)]]
     for metric in metrics:
         if not has_many or metric in SHOWN_FOR_MANY:
-            name = f"{metric} ({table.unit})" if METRICS[metric].kind == "distance" else metric
+            unit = table.unit if METRICS[metric].has_image_unit else "voxels"
+            name = f"{metric} ({unit})" if METRICS[metric].kind == "distance" else metric
             rows.append([name, *_summaries(table, cases, metric, regions)])
     count = len(cases)
     console.print(f"\nMean (median) of {count} {'case' if count == 1 else 'cases'}")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 def tune(
     run: Annotated[Path, typer.Argument(help="A results folder, or DATASET/VARIANT.")],
+    metric: Annotated[str | None, typer.Option(help="What to improve. Default: the scoring's Dice.")] = None,
     edition: EditionOption = None,
     scoring: ScoringOption = None,
     task: TaskOption = None,
@@ -40,7 +41,9 @@ def tune(
 
     if not dry_run:
         Outputs(locate_run(run), overwrite).claim(RULES_FILE)
-    result = tune_run(run, patients=patients, edition=edition, scoring=scoring, task=task, workers=workers)
+    result = tune_run(
+        run, metric=metric, patients=patients, edition=edition, scoring=scoring, task=task, workers=workers
+    )
     console.print(describe_choice(result.convention))
     console.print(f"Scoring: {result.scoring.describe()}")
     console.print(f"{METRICS[result.metric].title} of {len(result.before)} cases in {result.folds} folds")
@@ -72,7 +75,9 @@ def _show_gain(result: "Tuning") -> None:
     for region, before, after in zip(result.scoring.regions, result.before.T, result.after.T, strict=True):
         rows.append([region, metric.format(mean(before)), metric.format(mean(after))])
     print_rows(rows)
-    console.print(f"Mean gain: {metric.format_change(result.gain)}")
+    console.print(
+        f"Mean {'gain' if metric.higher_is_better else 'change'}: {metric.format_change(result.gain)}"
+    )
     console.print(f"Rules: {rules.describe()}")
     if any(rules.known[name].by_component for name in rules.thresholds_mm3):
         console.print("Component rules also remove real small structures, such as metastases.")

@@ -19,13 +19,14 @@ from nnunet_axial.evaluation.results import Results, read_results
 from nnunet_axial.evaluation.tables import Column, ScoreTable, read_table
 from nnunet_axial.scoring.averages import row_means
 from nnunet_axial.scoring.metrics import METRICS
-from nnunet_axial.scoring.scorings import PLAIN
+from nnunet_axial.scoring.scorings import PANOPTICA, PLAIN
 from nnunet_axial.scoring.statistics import Difference, paired_differences, seed_noise
 from nnunet_axial.terminal import some_of
 
 MAX_CONTENDERS = 20
 # Every further test costs the others power, and a dataset may have a hundred classes.
 PLAIN_METRICS = ("dice", "hd95", "surface_dice")
+PANOPTICA_METRICS = ("large_dice", "large_nsd", "small_f1", "global_dice", "global_nsd")
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,8 @@ def compare_runs(
     tables = {name: tables[name] for name in read}
 
     is_plain = any((table.scoring or "").startswith(PLAIN) for table in tables.values())
-    columns = shared.shared_columns(tables, metrics or (PLAIN_METRICS if is_plain else ()), notes)
+    usual = PLAIN_METRICS if is_plain else PANOPTICA_METRICS if title.startswith(PANOPTICA) else ()
+    columns = shared.shared_columns(tables, metrics or usual, notes)
     if lacking := [metric for metric in metrics if all(metric != name for _, name in columns)]:
         raise InputError(f"Not all of {', '.join(tables)} have the metric {lacking[0]}.")
     values = np.array([table.values(cases, columns) for table in tables.values()])
@@ -181,19 +183,21 @@ def _settle_absent_regions(
 ) -> tuple[np.ndarray, list[Column]]:
     """In (runs, cases, columns). Where only some runs invent a region, the others are right and score so."""
     is_absent = np.isnan(values)
-    in_no_run = is_absent.all(axis=0)
+    may_be_perfect = [METRICS[metric].is_perfect_if_undefined for _, metric in columns]
+    in_no_run = np.where(may_be_perfect, is_absent.all(axis=0), is_absent.any(axis=0))
+    values = np.where(in_no_run, np.nan, values)
     is_rightly_absent = is_absent & ~in_no_run
     if is_rightly_absent.any():
         notes.append(
             "Where one run predicts a class that the reference lacks, a run that leaves it out scores "
-            "perfectly. nnU-Net's summary.json skips such cases, so its means are lower."
+            "perfectly. nnU-Net's summary.json and `evaluate` skip such cases, so their means are lower."
         )
     values = np.where(is_rightly_absent, [METRICS[metric].perfect for _, metric in columns], values)
     occurs = ~in_no_run.all(axis=0)
     if not occurs.any():
         raise InputError("No reference and no prediction holds any label, so there is nothing to compare.")
     kept = [column for column, does_occur in zip(columns, occurs, strict=True) if does_occur]
-    if never := dict.fromkeys(region for region, metric in columns if (region, metric) not in kept):
+    if never := dict.fromkeys(region for region, _ in columns if region not in dict(kept)):
         notes.append(f"In no reference and no prediction, so left out: {some_of(never)}.")
     return values[:, :, occurs], kept
 

@@ -16,8 +16,8 @@ import numpy as np
 from nnunet_axial.data.spreadsheets import read_rows
 from nnunet_axial.errors import InputError
 from nnunet_axial.outputs import Outputs, csv_text
-from nnunet_axial.scoring.metrics import METRICS
-from nnunet_axial.scoring.scorings import PLAIN
+from nnunet_axial.scoring.metrics import INSTANCE_METRICS, METRICS
+from nnunet_axial.scoring.scorings import PANOPTICA, PLAIN
 from nnunet_axial.storage import check_format, json_text, read_json, version_stamp
 from nnunet_axial.terminal import some_of
 
@@ -43,7 +43,7 @@ def column_key(column: Column) -> Column:
 @dataclass(frozen=True)
 class ScoreTable:
     scores: Mapping[str, Mapping[Column, float]]
-    """By case id. Every case has the same columns. NaN: the region is in neither map."""
+    """By case id. Every case has the same columns. NaN: undefined, as for a region in neither map."""
     scoring: str | None = None
     edition: str | None = None
     missing: tuple[str, ...] = ()
@@ -59,6 +59,8 @@ class ScoreTable:
 
     def apparent_scoring(self, of_whole_regions: str) -> str:
         metrics = {metric for _, metric in self.columns}
+        if metrics & INSTANCE_METRICS.keys():
+            return PANOPTICA
         if any(metric.startswith("lesion_nsd") for metric in metrics):
             return "lesionwise-2024"
         if any(metric.startswith("lesion") for metric in metrics):
@@ -112,8 +114,10 @@ def write_table(table: ScoreTable, path: Path | str, *, overwrite: bool = False)
         "missing_predictions": table.missing,
         "unit": table.unit,
     }
+    # As the official program of 2026 does, and so that no reader takes an undefined value for 0.
+    rows = [row for row in table.rows() if not (row[2] in INSTANCE_METRICS and math.isnan(row[3]))]
     texts = {
-        path.name: csv_text(marked_rows(COLUMNS, table.rows(), set(table.seen))),
+        path.name: csv_text(marked_rows(COLUMNS, rows, set(table.seen))),
         companion_of(path).name: json_text(version_stamp() | record),
     }
     Outputs(path.parent, overwrite).write_texts(texts)
@@ -128,6 +132,7 @@ def read_table(path: Path | str) -> ScoreTable:
     check_format(record, companion_of(path))
     scoring, edition, unit = (record.get(key) and str(record[key]) for key in ("scoring", "edition", "unit"))
     scores, seen = _read_scores(path)
+    scores = _with_undefined(scores)
     _check_complete(scores, path, may_leave_out=not scoring or scoring.startswith(PLAIN))
     listed = record.get("missing_predictions")
     missing = tuple(case for case in scores if isinstance(listed, list) and case in listed)
@@ -163,6 +168,12 @@ def _read_scores(path: Path) -> tuple[dict[str, dict[Column, float]], set[str]]:
     return spelt, seen
 
 
+def _with_undefined(scores: dict[str, dict[Column, float]]) -> dict[str, dict[Column, float]]:
+    optional = (column for of_case in scores.values() for column in of_case if column[1] in INSTANCE_METRICS)
+    undefined = dict.fromkeys(optional, math.nan)
+    return {case: undefined | of_case for case, of_case in scores.items()}
+
+
 def _check_complete(scores: Mapping[str, Mapping[Column, float]], path: Path, may_leave_out: bool) -> None:
     """An absent region lacks all its values at once. Any other gap is a cell that got lost."""
     columns = {column for of_case in scores.values() for column in of_case}
@@ -171,7 +182,8 @@ def _check_complete(scores: Mapping[str, Mapping[Column, float]], path: Path, ma
             raise InputError(f"{path}: {case} lacks scores that other cases have: {some_of(lacking, 5)}.")
         scored = {region for (region, _), value in of_case.items() if not math.isnan(value)}
         for (region, metric), value in of_case.items():
-            if math.isnan(value) and (region in scored or not may_leave_out):
+            is_needed = metric not in INSTANCE_METRICS and (region in scored or not may_leave_out)
+            if math.isnan(value) and is_needed:
                 raise InputError(f"{path}: the empty value of {case} {region} is not a valid {metric}.")
 
 

@@ -17,13 +17,15 @@ from nnunet_axial.evaluation.contenders import unseen_cases
 from nnunet_axial.evaluation.pairing import PairReader, by_case
 from nnunet_axial.evaluation.results import Results, read_results
 from nnunet_axial.scoring.averages import row_means
+from nnunet_axial.scoring.metrics import METRICS, Metric
 from nnunet_axial.scoring.rules import Rule, Rules
+from nnunet_axial.scoring.scores import Pair, score_pair
 from nnunet_axial.scoring.scorings import Scoring
 from nnunet_axial.scoring.statistics import Difference, paired_differences
 from nnunet_axial.scoring.trials import Trials
 from nnunet_axial.terminal import some_of
 
-LEAST_GAIN = 1e-5  # in the mean Dice; less is a few voxels' luck
+LEAST_GAIN = 1e-5  # in the mean score; less is a few voxels' luck
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,13 @@ class Round:
     """Rules that touch no region in common, and so can be tried in one pass over the cases."""
 
     rules: dict[str, Rule]
-    columns: dict[str, list[int]]  # for each rule, the regions whose Dice it can change
+    columns: dict[str, list[int]]  # for each rule, the regions whose scores it can change
 
 
 def tune_run(
     folder: Path | str,
     *,
+    metric: str | None = None,
     patients: Path | str | None = None,
     edition: str | None = None,
     scoring: str | None = None,
@@ -76,6 +79,7 @@ def tune_run(
     cases = unseen_cases({"": run}, list(run.held_out), known, notes)
     convention, pairings = run.convention, run.paired(cases)
     chosen = convention.scoring(pairings)
+    metric = _checked_metric(metric, chosen, pairings[0])
     patient_of = known.first_cases(cases)
     if len(set(patient_of.values())) < 2:
         raise InputError(f"{folder} has predictions for one patient only. Train more folds, then tune.")
@@ -90,17 +94,19 @@ def tune_run(
     trials, before = [], None
     for each in _rounds(convention.rules, chosen, pairings[0].case.scheme.regions):
         ladders = {rule: rule.thresholds(example.voxel_size) for rule in each.rules.values()}
-        work = partial(_dice_by_step, reader=reader, scoring=chosen, earlier=choices, ladders=ladders)
+        work = partial(
+            _scores_by_step, reader=reader, scoring=chosen, metric=metric, earlier=choices, ladders=ladders
+        )
         outcomes = map_cases(
             work, by_case(pairings), f"Trying {some_of(each.rules, 2)}", workers, holds_gil=True
         )
         refuse_faults(outcomes.faults)
-        dice = np.array(list(outcomes.results.values()))  # (cases, choices, steps, regions)
-        after = dice[everyone, folds, 0]
+        scores = np.array(list(outcomes.results.values()))  # (cases, choices, steps, regions)
+        after = scores[everyone, folds, 0]
         before = after.copy() if before is None else before
         for name, rule in each.rules.items():
-            own = dice[..., each.columns[name]]
-            best, held_out_gain = _best_steps(own, folds, len(chosen.regions))
+            own = scores[..., each.columns[name]]
+            best, held_out_gain = _best_steps(own, folds, len(chosen.regions), METRICS[metric])
             is_kept = held_out_gain >= LEAST_GAIN and bool(best[-1])
             trials.append(Trial(name, ladders[rule][best[-1]], held_out_gain, is_kept))
             if is_kept:
@@ -110,15 +116,29 @@ def tune_run(
                 ]
 
     assert before is not None
+    perfect = METRICS[metric].perfect
     is_absent = np.isnan(before) & np.isnan(after) & chosen.whole_regions.leaves_out_absent
-    before, after = (np.where(is_absent, np.nan, np.nan_to_num(dice, nan=1)) for dice in (before, after))
-    changes = np.nan_to_num(row_means(after - before))
+    before, after = (np.where(is_absent, np.nan, np.nan_to_num(own, nan=perfect)) for own in (before, after))
+    changes = row_means(after - before)
+    if np.isnan(changes).all():
+        raise InputError(f"No case of {folder} has a value for {metric}.")
     (gain,) = paired_differences(changes[:, None], [patient_of[pairing.case.id] for pairing in pairings])
-    metric = "lesion_dice" if chosen.tasks else "dice"
     fold_count = len(choices) - 1
     return Tuning(
         choices[-1], run.folder, convention, chosen, metric, trials, before, after, gain, fold_count, notes
     )
+
+
+def _checked_metric(metric: str | None, scoring: Scoring, example: Pairing) -> str:
+    """By default the scoring's own Dice."""
+    rules, blank = scoring.of_case[example.case.id], np.zeros((2, 2, 2), np.uint8)
+    scored = score_pair(Pair.cropped(blank, blank, (1, 1, 1)), rules.regions, rules.lesions)
+    offered = [
+        name for name in dict.fromkeys(name for _, name in scored) if METRICS[name].is_perfect_if_undefined
+    ]
+    if metric and metric not in offered:
+        raise InputError(f"Under {scoring.name}, --metric takes one of: {', '.join(offered)}.")
+    return metric or next(name for name in ("global_dice", "lesion_dice", "dice") if name in offered)
 
 
 def _folds_by_patient(run: Results, patient_of: Mapping[str, str], notes: list[str]) -> dict[str, int]:
@@ -146,25 +166,28 @@ def _rounds(rules: Mapping[str, Rule], scoring: Scoring, values: Regions) -> lis
     return [Round({name: rule}, {name: all_columns}) for name, rule in fitting.items()]
 
 
-def _dice_by_step(
+def _scores_by_step(
     pairing: Pairing,
     reader: PairReader,
     scoring: Scoring,
+    metric: str,
     earlier: Sequence[Rules],
     ladders: Mapping[Rule, Sequence[float]],
 ) -> np.ndarray:
-    """Shape (earlier, steps, regions): the Dice with the rules applied after each set of earlier rules."""
+    """Shape (earlier, steps, regions): the scores with the rules applied after each set of earlier rules."""
     pair, _ = reader.read(pairing)
-    trials = Trials(pair, pairing.case.scheme, scoring.of_case[pairing.case.id], scoring.regions)
+    trials = Trials(pair, pairing.case.scheme, scoring, pairing.case.id, metric)
     distinct = {rules.describe(): rules for rules in earlier}
-    tables = {description: trials.dice_by_step(rules, ladders) for description, rules in distinct.items()}
+    tables = {description: trials.scores_by_step(rules, ladders) for description, rules in distinct.items()}
     return np.array([tables[rules.describe()] for rules in earlier])
 
 
-def _best_steps(dice: np.ndarray, folds: np.ndarray, regions: int) -> tuple[np.ndarray, float]:
+def _best_steps(
+    scores: np.ndarray, folds: np.ndarray, regions: int, metric: Metric
+) -> tuple[np.ndarray, float]:
     """The best step for each choice, and what those gain on the folds that were left out of them."""
-    dice = np.nan_to_num(dice, nan=1)  # a region that is rightly absent is perfect
-    gains = (dice - dice[:, :, :1]).sum(axis=3) / regions
+    scores = np.nan_to_num(scores, nan=metric.perfect)  # for a region that is rightly absent
+    gains = (scores - scores[:, :, :1]).sum(axis=3) / regions * (1 if metric.higher_is_better else -1)
     best = np.array([gains[folds != fold, fold].sum(axis=0).argmax() for fold in range(gains.shape[1])])
     held_out = gains[np.arange(len(folds)), folds, best[folds]]
     return best, float(held_out.mean())

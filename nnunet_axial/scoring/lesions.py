@@ -89,7 +89,14 @@ def merge_through_tissues(
 class Matching:
     """Which predicted lesions (the candidates) lie within the dilation of each reference lesion."""
 
-    def __init__(self, prediction: Lesions, reference: Lesions, spacing_mm: Spacing, min_volume_mm3: float):
+    def __init__(
+        self,
+        prediction: Lesions,
+        reference: Lesions,
+        spacing_mm: Spacing,
+        min_volume_mm3: float,
+        penalises_false: bool = True,
+    ):
         self.prediction, self.reference, self.spacing_mm = prediction, reference, spacing_mm
         nearby = reference.lesion_at(prediction.voxels)
         paired = (nearby > 0) & (prediction.owners > 0)
@@ -104,10 +111,11 @@ class Matching:
         self.missed = len(kept) - self.found
         # A candidate on a lesion that is too small to be scored is still no false positive.
         self.false = int(np.count_nonzero(prediction.sizes)) - len(np.unique(candidates))
+        self.penalised = self.missed + self.false * penalises_false
 
     def _mean(self, of_found: list[float], best: float, worst: float) -> float:
-        count = self.found + self.missed + self.false
-        return (sum(of_found) + worst * (self.missed + self.false)) / count if count else best
+        count = self.found + self.penalised
+        return (sum(of_found) + worst * self.penalised) / count if count else best
 
     def _surface_pairs(self, predicted: Surface, true: Surface) -> list[tuple[Surface, Surface]]:
         # No two lesions share a 2x2x2 block, so each one's surface is a part of the whole mask's.

@@ -9,10 +9,11 @@ import numpy as np
 from nnunet_axial.data.images import Spacing
 from nnunet_axial.data.schemes import Regions
 from nnunet_axial.scoring import surfaces
+from nnunet_axial.scoring.instances import PENALTY, instance_scores
 from nnunet_axial.scoring.lesions import Lesions, Matching, merge_through_tissues
 from nnunet_axial.scoring.metrics import METRICS
 from nnunet_axial.scoring.morphology import LabelBoxes, bounding_box, mask_of
-from nnunet_axial.scoring.scorings import LesionRules, RegionRules
+from nnunet_axial.scoring.scorings import InstanceRules, LesionRules, RegionRules
 
 Masks = dict[str, np.ndarray]
 Scores = dict[tuple[str, str], float]
@@ -127,14 +128,19 @@ def match_lesions(
     masks: Masks, references: Mapping[str, Lesions], rules: LesionRules, spacing_mm: Spacing
 ) -> dict[str, Matching]:
     if rules.groups_predictions:
+        voxel = math.prod(spacing_mm) if rules.filters_by_volume else 1
         groups = {
-            region: Lesions.grouped(mask, rules.dilations[region]).larger_than(rules.thresholds[region])
+            region: Lesions.grouped(mask, rules.dilations[region]).larger_than(
+                rules.thresholds[region] / voxel
+            )
             for region, mask in masks.items()
         }
     else:
         groups = {region: Lesions.grouped(mask, 0) for region, mask in masks.items()}
     return {
-        region: Matching(candidates, references[region], spacing_mm, rules.thresholds[region])
+        region: Matching(
+            candidates, references[region], spacing_mm, rules.thresholds[region], rules.penalises_false
+        )
         for region, candidates in merge_through_tissues(groups, rules.merges).items()
         if region not in rules.unreported
     }
@@ -156,11 +162,18 @@ def lesion_scores(matching: Matching, rules: LesionRules, diagonal: float) -> di
 
 
 def score_pair(
-    pair: Pair, regions: Regions, lesions: LesionRules | None = None, rules: RegionRules = OFFICIAL
+    pair: Pair,
+    regions: Regions,
+    lesions: LesionRules | InstanceRules | None = None,
+    rules: RegionRules = OFFICIAL,
 ) -> Scores:
-    """The whole-region metrics, and with `lesions` the lesion-wise ones too."""
+    """The whole-region metrics, and with `lesions` the lesion-wise ones too. Instances have their own."""
     by_region = {}
-    if lesions:
+    if isinstance(lesions, InstanceRules):
+        as_in_file = Pair(pair.prediction.T.copy(), pair.reference.T.copy(), pair.spacing, pair.image_shape)
+        for region, prediction, reference in region_mask_pairs(as_in_file, regions):
+            by_region[region] = instance_scores(prediction, reference, pair.spacing, lesions)
+    elif lesions:
         predicted, true = region_masks(pair.prediction, regions), region_masks(pair.reference, regions)
         matchings = match_lesions(predicted, reference_lesions(true, lesions), lesions, pair.spacing)
         for region, matching in matchings.items():
@@ -178,10 +191,15 @@ def score_pair(
 
 
 def worst_scores(
-    pair: Pair, regions: Regions, lesions: LesionRules | None = None, rules: RegionRules = OFFICIAL
+    pair: Pair,
+    regions: Regions,
+    lesions: LesionRules | InstanceRules | None = None,
+    rules: RegionRules = OFFICIAL,
 ) -> Scores:
     """For a missing prediction. An empty one would score perfectly wherever the reference is empty too."""
     scores = score_pair(pair, regions, lesions, rules)
+    if isinstance(lesions, InstanceRules):
+        return {(region, metric): PENALTY * metric.endswith("hd95") for region, metric in scores}
     for (region, metric), value in scores.items():
         if math.isnan(value):
             continue

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from nnunet_axial.data.schemes import Regions
 
-PLAIN = "plain"
+PLAIN, PANOPTICA = "plain", "panoptica-2026"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,27 @@ class LesionRules:
     merges: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     nsd_tolerances_mm: tuple[float, ...] = ()
     unreported: tuple[str, ...] = ()
+    measures_affine: bool = False
+    """Whether the spacing comes from the affine, and not from the header's voxel sizes."""
+    filters_by_volume: bool = False
+    """Whether a predicted lesion's threshold is in mm³ too."""
+    penalises_false: bool = True
+
+    @property
+    def regions(self) -> list[str]:
+        return list(self.dilations)
+
+
+@dataclass(frozen=True)
+class InstanceRules:
+    """For lesions that are matched one to one."""
+
+    regions: tuple[str, ...]
+    splits_by_size: bool = False
+    measures_surfaces: bool = True
+    """Without it only the counts and the Dice are right, which is far quicker."""
+    unreported: ClassVar[tuple[str, ...]] = ()
+    measures_affine: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +60,7 @@ class RegionRules:
 class CaseRules:
     regions: Regions
     """Each one that the rules need, in the case's values."""
-    lesions: LesionRules | None = None
+    lesions: LesionRules | InstanceRules | None = None
 
 
 @dataclass(frozen=True)
@@ -53,8 +75,10 @@ class Scoring:
     source: str = "the official rules"
     caveat: str = ""
     """Why these are not the official rules for the cases."""
-    measures_affine: bool = False
-    """Whether the spacing comes from the affine, and not from the header's voxel sizes."""
+
+    @property
+    def measures_affine(self) -> bool:
+        return any(rules.lesions and rules.lesions.measures_affine for rules in self.of_case.values())
 
     @property
     def title(self) -> str:

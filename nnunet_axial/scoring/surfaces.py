@@ -182,15 +182,15 @@ def _cutoff(distances: np.ndarray, weights: np.ndarray, weight: float) -> float:
     return distances[order[np.searchsorted(np.cumsum(weights[order]), weight)]]
 
 
+def distances_for_hd95(first: Surface, second: Surface) -> list[np.ndarray]:
+    """In each direction. They are exact up to the shortest step, and among the farthest 5% of both."""
+    tail = 0.05 * (len(first.points) + len(second.points)) + 2
+    return [_distances_mm(*pair, farthest_weight=tail) for pair in ((first, second), (second, first))]
+
+
 def pooled_hd95_and_maximum_mm(first: Surface, second: Surface) -> tuple[float, float]:
     """The 95th percentile and the largest of the distances in both directions, taken as one list."""
-    tail = 0.05 * (len(first.points) + len(second.points)) + 2
-    pooled = np.concatenate(
-        [
-            _distances_mm(first, second, farthest_weight=tail),
-            _distances_mm(second, first, farthest_weight=tail),
-        ]
-    )
+    pooled = np.concatenate(distances_for_hd95(first, second))
     return float(np.percentile(pooled, 95)), float(pooled.max())
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -46,20 +47,38 @@ def dice(table):
 def test_every_edition_gets_its_scoring_and_regions(evaluate, tmp_path, edition):
     perfect_predictions(tmp_path, edition)
     outcome = evaluate()
-    scoring = {"2023": "lesionwise-2023, task GLI", "2024": "lesionwise-2024, task GLI"}.get(
-        edition, "legacy"
-    )
+    tasks_of_2024 = {"2024": "GLI", "2024-ped": "PED", "2024-men-rt": "MEN-RT"}
+    scoring = "lesionwise-2023, task GLI" if edition == "2023" else "legacy"
+    scoring = f"lesionwise-2024, task {tasks_of_2024[edition]}" if edition in tasks_of_2024 else scoring
     assert outcome.table.scoring == scoring and f"Scoring: {scoring}" in outcome.output
-    assert ("not the official ones" in outcome.output) == edition.startswith("2024-")
+    assert "not the official ones" not in outcome.output
     assert {region for region, _ in outcome.table.columns} == set(EDITIONS[edition].regions)
     assert len(outcome.table.scores) == 2 and dice(outcome.table) == {1}
 
 
 @pytest.mark.parametrize(
-    ("edition", "rename"), [("2023", ("GLI", "GoAT")), ("2024-ped", ("", "")), ("2024-men-rt", ("", ""))]
+    ("edition", "task"), [("2023", "goat"), ("2024", "MET"), ("2024-ped", "PED"), ("2024-men-rt", "MEN-RT")]
 )
-def test_without_official_rules_only_whole_regions_are_scored(evaluate, tmp_path, edition, rename):
-    perfect_predictions(tmp_path, edition, rename=rename)
+def test_2026_writes_no_row_for_what_is_undefined_and_its_tables_compare(
+    cli, evaluate, tmp_path, edition, task
+):
+    path = Path(perfect_predictions(tmp_path, edition, count=3)[0])
+    evaluate("--scoring", "panoptica-2026", "--task", task)
+    perfect, like = shutil.copy(tmp_path / "scores.csv", tmp_path / "perfect.csv"), read_labels(path)
+    write_labels(path, 0 * like.voxels, like)
+    table = evaluate("--scoring", "panoptica-2026", "--task", task).table
+    region, emptied = table.columns[0][0], table.scores[path.name.removesuffix(".nii.gz")]
+    assert np.isnan(emptied[region, "all_precision"]) and emptied[region, "global_hd95"] == 373
+    assert "nan" not in (tmp_path / "scores.csv").read_text()
+    for options in ((), ("--metric", "all_precision")):
+        outcome = cli(
+            "compare", perfect, tmp_path / "scores.csv", "--out", tmp_path / "report.html", *options
+        )
+        assert outcome.code == 0 and ("identical" in outcome.output) == bool(options), outcome.output
+
+
+def test_without_official_rules_only_whole_regions_are_scored(evaluate, tmp_path):
+    perfect_predictions(tmp_path, "2023", rename=("GLI", "GoAT"))
     assert "Scoring: legacy (these whole-region metrics are not the official ones" in evaluate().output
     assert "has no rules for" in evaluate("--scoring", "lesionwise-2023").output
 

@@ -84,3 +84,18 @@ def test_one_fold_is_split_by_patient_and_training_cases_are_never_used(cli, raw
         "one patient only"
         in cli("tune", write_run(raw, "T__P__2d", with_false_et, folds={0: cases[:1]})).output
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "metric", "sign"),
+    [
+        (("--scoring", "panoptica-2026", "--task", "MET"), "large_nsd", "gain: +"),
+        (("--scoring", "panoptica-2026"), "all_f1", "gain: +"),
+        ((), "hausdorff", "change: -"),
+    ],
+)
+def test_the_metric_that_is_named_is_improved(cli, raw, options, metric, sign):
+    run = write_run(raw, NAME, with_far_speck)
+    assert f"Mean {sign}" in cli("tune", run, "--metric", metric, *options).output
+    assert load_rules(RunFolder.open(run), RULES).thresholds_mm3 == {"wt_components": 10}
+    assert "takes one of" in cli("tune", run, "--metric", "lesion_dice", *options).output

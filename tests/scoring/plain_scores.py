@@ -74,13 +74,14 @@ def weighted_hd95(first, second, spacing):
     return max(directed(matrix.min(axis=1), a_areas), directed(matrix.min(axis=0), b_areas))
 
 
-def lesions_of(labels, regions, rules, predicted):
+def lesions_of(labels, regions, rules, spacing, predicted):
     found = {}
     for region, values in regions.items():
         dilations = 0 if predicted and not rules.groups_predictions else rules.dilations[region]
         found[region] = groups(np.isin(labels, values), dilations)
         if predicted and rules.groups_predictions:
-            found[region] = [group for group in found[region] if group.sum() > rules.thresholds[region]]
+            voxel = np.prod(spacing) if rules.filters_by_volume else 1
+            found[region] = [each for each in found[region] if each.sum() * voxel > rules.thresholds[region]]
     merged = dict(found)
     for region, tissues in rules.merges.items():
         for tissue in tissues:
@@ -95,8 +96,8 @@ def lesions_of(labels, regions, rules, predicted):
 
 
 def lesion_scores(prediction, reference, regions, rules, spacing):
-    candidates = lesions_of(prediction, regions, rules, predicted=True)
-    lesions = lesions_of(reference, regions, rules, predicted=False)
+    candidates = lesions_of(prediction, regions, rules, spacing, predicted=True)
+    lesions = lesions_of(reference, regions, rules, spacing, predicted=False)
     penalty = rules.penalty or np.linalg.norm(reference.shape)
     tolerances = rules.nsd_tolerances_mm
     names = ["lesion_dice", "lesion_hd95", *(f"lesion_nsd_{tolerance}" for tolerance in tolerances)]
@@ -119,10 +120,41 @@ def lesion_scores(prediction, reference, regions, rules, spacing):
             nsd = [((there <= t).mean() + (back <= t).mean()) / (2 + 1e-8) for t in tolerances]
             rows.append([dice, weighted_hd95(union, lesion, spacing), *nsd])
         false = len(candidates[region]) - len(matched)
-        values = dict(zip(names, np.mean(rows + [worst] * (missed + false) or [best], axis=0), strict=True))
+        penalised = missed + false if rules.penalises_false else missed
+        values = dict(zip(names, np.mean(rows + [worst] * penalised or [best], axis=0), strict=True))
         values |= {"lesion_tp": len(rows), "lesion_fn": missed, "lesion_fp": false}
         scores |= {(region, metric): value for metric, value in values.items()}
     return scores
+
+
+def matched_scores(prediction, reference, spacing):
+    """Of 2026, for a few lesions: every assignment is tried."""
+    candidates, lesions = groups(prediction, 0), groups(reference, 0)
+
+    def dice(lesion, candidate):
+        return 2 * (lesion & candidate).sum() / (lesion.sum() + candidate.sum())
+
+    options = [
+        [None, *(n for n, each in enumerate(candidates) if (lesion & each).any())] for lesion in lesions
+    ]
+    assignments = [
+        [(lesion, candidates[n]) for lesion, n in zip(lesions, picks, strict=True) if n is not None]
+        for picks in product(*options)
+        if all(picks.count(n) == 1 for n in picks if n is not None)
+    ]
+    pairs = max(assignments, key=lambda own: sum(dice(*pair) for pair in own))
+    scores = {
+        "all_tp": len(pairs),
+        "all_fn": len(lesions) - len(pairs),
+        "all_fp": len(candidates) - len(pairs),
+    }
+    rows = []
+    for pair in pairs:
+        both = voxel_distances(*pair, spacing[::-1])
+        nsd = np.mean([(one <= min(spacing) + 1e-9).mean() for one in both])
+        rows.append([dice(*pair), nsd, np.percentile(np.concatenate(both), 95)])
+    means = np.mean(rows or [[0, 0, 373]], axis=0)
+    return scores | dict(zip(("matched_dice", "matched_nsd", "matched_hd95"), means, strict=True))
 
 
 def every_block():

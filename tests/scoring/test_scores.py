@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
+from nnunet_axial.brats.editions import EDITIONS
 from nnunet_axial.brats.scorings import LESION_RULES
 from nnunet_axial.scoring.morphology import components, dilate
 from nnunet_axial.scoring.scores import Pair, score_pair, worst_scores
@@ -134,16 +135,46 @@ def test_whole_region_distances_equal_a_full_distance_matrix(seed, spacing):
     assert (scores["hd95"], scores["hausdorff"]) == pytest.approx((np.percentile(pooled, 95), pooled.max()))
 
 
-@pytest.mark.parametrize("scoring", list(LESION_RULES))
-@pytest.mark.parametrize("task", ["GLI", "MET"])
+@pytest.mark.parametrize(
+    ("scoring", "task"),
+    [("lesionwise-2023", "GLI"), ("lesionwise-2023", "MET")]
+    + [("lesionwise-2024", task) for task in LESION_RULES["lesionwise-2024"]],
+)
 @settings(max_examples=10)
 @given(seed=seeds, spacing=spacings)
 def test_lesion_scores_equal_plain_loops(scoring, task, seed, spacing):
     rules = LESION_RULES[scoring][task]
-    regions = {name: REGIONS[name] for name in rules.dilations}
+    known = {"PED": EDITIONS["2024-ped"].regions, "MEN-RT": {"GTV": (1, 2, 3)}}.get(task, REGIONS)
+    regions = {name: known[name] for name in rules.dilations}
     prediction, reference = scattered(seed, count=24)
     scores = score_pair(Pair.cropped(prediction, reference, spacing), regions, rules)
     lesion_wise = {key: value for key, value in scores.items() if key[1].startswith("lesion")}
     assert lesion_wise == pytest.approx(
         plain_scores.lesion_scores(prediction, reference, regions, rules, spacing)
     )
+
+
+def scores_of_2026(prediction, reference, task, spacing=ONE_MM, score=score_pair):
+    pair = Pair.cropped(prediction, reference, spacing)
+    scores = score(pair, {"WT": REGIONS["WT"]}, LESION_RULES["panoptica-2026"][task])
+    return {metric: value for (_, metric), value in scores.items()}
+
+
+@given(seeds, spacings)
+def test_the_matching_of_2026_is_the_best_of_all_assignments(seed, spacing):
+    prediction, reference = scattered(seed, count=12)
+    masks = (np.isin(labels, REGIONS["WT"]) for labels in (prediction, reference))
+    expected = plain_scores.matched_scores(*masks, spacing)
+    found = scores_of_2026(prediction, reference, "GoAT", spacing)
+    assert {metric: found[metric] for metric in expected} == pytest.approx(expected)
+
+
+def test_2026_splits_metastases_at_27_mm3_and_leaves_undefined_what_is_absent():
+    large, small, false = (3, 4, (3, 3, 3)), (3, 20, (2, 3, 4)), (3, 40, (1, 1, 1))
+    scores = scores_of_2026(boxes(large, false), boxes(large, small), "MET")
+    assert [scores[name] for name in ("large_tp", "small_fn", "large_fp", "small_f1")] == [1, 1, 1, 0]
+    assert (scores["large_dice"], scores["large_hd95"], scores["large_dice_std"]) == (0.5, 373 / 2, 0.5)
+    without_large = scores_of_2026(boxes(small, false), boxes(small), "MET")
+    assert {name[:5] for name, value in without_large.items() if math.isnan(value)} == {"large"}
+    missing = scores_of_2026(boxes(), boxes(small), "MET", score=worst_scores)
+    assert {name for name, value in missing.items() if value} == {"global_hd95", "large_hd95"}
