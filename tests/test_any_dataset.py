@@ -143,6 +143,15 @@ def test_a_cascade_trains_and_predicts_with_one_command_each(make, tmp_path, mon
     theirs = read(dataset, stock_prediction(run, images, tmp_path / "stock", earlier))[0]
     assert earlier.any() and np.mean(read(dataset, tmp_path / "out/organ-1.nii.gz")[0] == theirs) > 0.999
 
+    nnunet_axial.predict_folder(
+        nnunet_axial.Predictor(run, folds=[0], fast=True), images[0], tmp_path / "fast"
+    )
+    assert np.mean(read(dataset, tmp_path / "fast/organ-1.nii.gz")[0] == theirs) > 0.95
+    exported = nnunet_axial.export_onnx(run, tmp_path / "onnx", folds=[0])
+    low, full = json.loads(exported.description.read_text())["stages"]
+    assert [path.name for path in exported.errors] == low["files"] + full["files"]
+    assert full["input"]["shape"][1] == low["input"]["shape"][1] + len(full["previous_stage_values"]) > 1
+
 
 @pytest.mark.parametrize(
     "name", ["ct with thick slices", "nrrd with regions over 255", "rgb png", "tiff stack"]

@@ -1,11 +1,15 @@
 """nnU-Net's preprocessing of a case to predict: its own normalisation, after a quicker crop."""
 
+from functools import cache
 from typing import Any
 
 import cc3d
 import numpy as np
+from nnunetv2.preprocessing import normalization
+from nnunetv2.utilities.find_class_by_name import recursive_find_python_class
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
+from nnunet_axial.errors import InputError
 from nnunet_axial.inference.resampling import FastConfiguration
 
 Properties = dict[str, Any]  # nnU-Net's record of how a case was cropped and resampled
@@ -29,15 +33,25 @@ def preprocess(
         "shape_after_cropping_and_before_resampling": cropped.shape[1:],
     }
     mask = np.where(_outside(is_nonzero[box]), OUTSIDE, INSIDE)
-    intensities = plans.foreground_intensity_properties_per_channel
-    preprocessor = configuration.preprocessor_class(verbose=False)
-    normalised = preprocessor._normalize(cropped, mask[None], configuration, intensities)
+    for number, channel in enumerate(cropped):
+        intensities = plans.foreground_intensity_properties_per_channel[str(number)]
+        kind = _normalisation_named(configuration.normalization_schemes[number])
+        channel[:] = kind(configuration.use_mask_for_norm[number], intensities).run(channel, mask)
 
     own_spacing = [spacing[axis] for axis in plans.transpose_forward]
     planned = [own_spacing[0], *configuration.spacing][-3:]
     axes = zip(own_spacing, planned, cropped.shape[1:], strict=True)
     shape = [round(old / new * length) for old, new, length in axes]
-    return configuration.resampling_fn_data(normalised, shape, own_spacing, planned), properties
+    return configuration.resampling_fn_data(cropped, shape, own_spacing, planned), properties
+
+
+@cache
+def _normalisation_named(name: str) -> Any:
+    """Where nnU-Net's preprocessor looks, which itself takes half a second to import."""
+    found = recursive_find_python_class(normalization.__path__[0], name, normalization.__name__)
+    if not found:
+        raise InputError(f"the plans name the normalisation {name}, which this nnU-Net does not have.")
+    return found
 
 
 def _box_around(mask: np.ndarray) -> tuple[slice, ...]:

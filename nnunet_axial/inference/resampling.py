@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from nnunetv2.configuration import ANISO_THRESHOLD
-from nnunetv2.preprocessing.resampling.default_resampling import determine_do_sep_z_and_axis
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from scipy import ndimage
 from torch import Tensor
@@ -51,6 +50,9 @@ def resample(
     source = torch.as_tensor(data).float()
     if list(source.shape[1:]) == list(shape):
         return source
+    # Only now, because it loads pandas.
+    from nnunetv2.preprocessing.resampling.default_resampling import determine_do_sep_z_and_axis
+
     _, thick_axis = determine_do_sep_z_and_axis(
         force_separate_z, spacing, new_spacing, separate_z_anisotropy_threshold
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from nnunet_axial.inference.doubt import Doubt
 from nnunet_axial.inference.findings import Probabilities, findings_in, keeping_lesions
 from nnunet_axial.inference.tiling import Look, Mirror, Tiling, Window
-from nnunet_axial.inference.windows import covering, fading, window_length
+from nnunet_axial.inference.windows import covering, fading, window_size
 
 FIRST_LOOK_WEIGHT = 0.5  # against a tile's: the networks did not train on windows so large
 # The doubt that a tile must settle is this, over the number of nnU-Net's: in a large volume one costs little.
@@ -27,8 +27,7 @@ def predict_fast(
     """
     sizes = [tiling.patch]
     if size_steps:
-        axes = zip(tiling.shape, tiling.patch, (1, *size_steps)[-3:], strict=True)
-        sizes.insert(0, tuple(window_length(*axis) for axis in axes))
+        sizes.insert(0, window_size(tiling.shape, tiling.patch, (1, *size_steps)[-3:]))
     return tiling.on_device_if_it_fits(*(partial(_screen, size, probabilities_of) for size in sizes))
 
 

@@ -9,16 +9,25 @@ from torch import Tensor
 
 from nnunet_axial.inference.tiling import Window
 
-LARGEST_WINDOW = 1.5  # in patches, along each axis
+LONGEST_WINDOWS = (1.5, 1.25)  # in patches, along each axis: the first that keeps within the voxels below
+MOST_VOXELS = 2**23  # about 6 GB in float32. A CPU that runs out of memory gives no second try
 OVERLAP = 1 / 8  # of a patch: what neighbouring windows share at least, and over which a look fades out
 
 
-def window_length(length: int, patch: int, step: int) -> int:
+def window_size(shape: Sequence[int], patch: Sequence[int], steps: Sequence[int]) -> tuple[int, ...]:
+    for longest in LONGEST_WINDOWS:
+        size = tuple(_window_length(*axis, longest) for axis in zip(shape, patch, steps, strict=True))
+        if math.prod(size) <= MOST_VOXELS:
+            return size
+    return tuple(patch)
+
+
+def _window_length(length: int, patch: int, step: int, longest: float) -> int:
     """The shortest multiple of `step` with which the fewest windows span an axis."""
     if patch in (1, length):
         return patch
     overlap = int(OVERLAP * patch)
-    count = math.ceil((length - overlap) / (LARGEST_WINDOW * patch - overlap))
+    count = math.ceil((length - overlap) / (longest * patch - overlap))
     needed = (length + (count - 1) * overlap) / count
     return max(patch, math.ceil(needed / step) * step)
 

@@ -10,6 +10,7 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
 from nnunet_axial.inference.screening import predict_fast
 from nnunet_axial.inference.tiling import Tiling
+from nnunet_axial.inference.windows import window_size
 from tests.tiny import CPU
 
 AXES = (0, 1, 2)
@@ -110,6 +111,11 @@ def test_a_further_look_cannot_erase_a_confident_lesion(logit, is_kept):
     volume = with_balls([((9, 30, 9), 2)], (22, 40, 22))
     found = predict_fast(Tiling(volume, [network], (16, 16, 16), AXES, CPU), torch.sigmoid, (2, 2, 2))
     assert torch.equal(found > 0, (volume > 0.5) & is_kept)
+
+
+def test_a_window_grows_only_as_far_as_memory_allows():
+    sizes = [window_size((280,) * 3, (patch,) * 3, (16,) * 3) for patch in (128, 192, 224)]
+    assert sizes == [(160,) * 3, (192,) * 3, (224,) * 3]
 
 
 def test_fast_falls_back_on_patches_where_a_window_does_not_fit():
