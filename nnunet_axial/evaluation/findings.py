@@ -109,7 +109,7 @@ def method(comparison: Comparison) -> str:
     if any(contender.seeds > 1 for contender in comparison.contenders):
         seeds = (
             "Where a run has repeats, the interval also covers the spread between their means, and p is no "
-            "less than that of a t test over both spreads."
+            "less than the level at which that interval reaches zero."
         )
     return (
         "Scores are paired by case. Intervals are 95% bootstrap intervals of the mean difference, "

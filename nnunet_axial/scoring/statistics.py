@@ -6,9 +6,10 @@ from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
-from scipy import stats
+from scipy import optimize, special, stats
 
 ALPHA = 0.05
+LEAST_P = 1e-12
 RESAMPLES = 10_000
 RESAMPLES_AT_ONCE = 500
 
@@ -50,17 +51,26 @@ def seed_noise(first: np.ndarray, second: np.ndarray) -> SeedNoise | None:
 
 
 def _widened(test: Difference, noise: SeedNoise | None) -> Difference:
-    """The interval's two parts add in quadrature, and the difference must pass a t test over both too."""
+    """The interval's two parts add in quadrature, and p is no less than the level at which it reaches 0.
+
+    Welch's degrees of freedom would raise false alarms whenever a few seeds happen to lie close together.
+    """
     if not (noise and noise.error > 0):
         return test
-    by_seeds = noise.error * stats.t.ppf(1 - ALPHA / 2, noise.degrees)
     below, above = test.mean - test.low, test.high - test.mean
-    case_error = np.nan_to_num((below + above) / 2 / stats.norm.ppf(1 - ALPHA / 2))
-    error = np.hypot(case_error, noise.error)
-    degrees = noise.degrees * (error / noise.error) ** 4  # Welch and Satterthwaite
-    p = max(test.p, float(2 * stats.t.sf(abs(test.mean) / error, degrees)))
-    low, high = test.mean - np.hypot(below, by_seeds), test.mean + np.hypot(above, by_seeds)
-    return replace(test, low=float(low), high=float(high), p=p)
+    case_error = np.nan_to_num((below + above) / 2 / stats.norm.isf(ALPHA / 2))
+
+    def by_seeds(level: float) -> float:
+        return noise.error * special.stdtrit(noise.degrees, level / 2)
+
+    def beyond_zero(level: float) -> float:
+        return abs(test.mean) - np.hypot(case_error * special.ndtri(level / 2), by_seeds(level))
+
+    p = max(test.p, LEAST_P)
+    if beyond_zero(p) < 0 and p < 1:
+        p = optimize.brentq(beyond_zero, p, 1) if beyond_zero(1) > 0 else 1
+    low, high = test.mean - np.hypot(below, by_seeds(ALPHA)), test.mean + np.hypot(above, by_seeds(ALPHA))
+    return replace(test, low=float(low), high=float(high), p=float(p))
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
