@@ -17,7 +17,7 @@ Probabilities = Callable[[Tensor], Tensor]  # of the foreground's outputs, from 
 
 CELLS_A_PATCH = 16
 SLAB_CELLS = 2  # the probabilities of many classes would not fit in memory all at once
-SUSPECT, LIKELY, CONFIDENT = 0.1, 0.5, 0.9
+SUSPECT, LIKELY = 0.1, 0.5
 LARGEST_KEPT = 1 / 8  # of a patch's volume
 
 
@@ -63,13 +63,13 @@ def _pooled(maps: Tensor, cell: Sequence[int], reduce: Callable[[Tensor, int], T
 def keeping_lesions(
     findings: Sequence[Finding], logits: Tensor, probabilities_of: Probabilities, patch: Sequence[int]
 ) -> Iterator[None]:
-    """What the block does to the logits may reshape a small, confident finding, but not erase it.
+    """What the block does to the logits may reshape a small, likely finding, but not erase it.
 
     With two or three looks in all, one that dissents would otherwise outvote the rest.
     """
     cell, kept = cell_of(patch), []
     most_cells = LARGEST_KEPT * math.prod(patch) / math.prod(cell)
-    for finding in (each for each in findings if each.peak >= CONFIDENT and each.is_own.size <= most_cells):
+    for finding in (each for each in findings if each.peak > LIKELY and each.is_own.size <= most_cells):
         sides = zip(finding.box, cell, strict=True)
         around = logits[:, *(slice(span.start * step, span.stop * step) for span, step in sides)]
         is_own = torch.from_numpy(np.kron(finding.is_own, np.ones(cell, bool))[*map(slice, around.shape[1:])])

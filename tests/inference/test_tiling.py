@@ -102,8 +102,8 @@ def test_fast_sees_every_voxel_for_no_more_than_unmirrored_tiles_cost(shape, pat
     assert not np.mod(shapes, step).any() if step else set(shapes) == {patch_size}
 
 
-@pytest.mark.parametrize(("logit", "is_kept"), [(4, True), (1, False)])
-def test_a_further_look_cannot_erase_a_confident_lesion(logit, is_kept):
+@pytest.mark.parametrize(("logit", "is_kept"), [(0.5, True), (-0.5, False)])
+def test_a_further_look_cannot_erase_a_lesion_that_the_first_found(logit, is_kept):
     def network(batch):
         is_first_look = batch.shape[2:] != (16, 16, 16)
         return torch.where(batch > 0.5, float(logit), -9.0) if is_first_look else torch.full_like(batch, -9)
