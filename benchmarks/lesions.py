@@ -1,6 +1,6 @@
 """Which small lesions `--fast` loses, of those that nnU-Net's tiles find without mirroring.
 
-python -m benchmarks.lesions RUN LABELLED_CASES [--repeats N] [--lesions N] [--healthy] [--full]
+python -m benchmarks.lesions RUN LABELLED_CASES [--repeats N] [--lesions N] [--healthy] [--seed N]
 
 Each case's real tumour is shrunk, and pasted into the other cases far from their own. The cases must be
 masked, as BraTS's are, and have the model's spacing.
@@ -9,6 +9,7 @@ masked, as BraTS's are, and have the model's spacing.
 import argparse
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -96,9 +97,9 @@ def with_lesions(
 
 
 def pasted_scans(
-    scans: list[Scan], repeats: int, count: int, voxel_mm: float, healthy: bool = False
+    scans: list[Scan], repeats: int, count: int, voxel_mm: float, healthy: bool, seed: int
 ) -> Iterator[tuple[Scan, list[Lesion]]]:
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     for host in scans * repeats:
         donors = [scan for scan in scans if scan is not host]
         host = healthier_half_twice(host) if healthy else host
@@ -112,8 +113,8 @@ def false_findings(foreground: np.ndarray, scan: Scan, lesions: list[Lesion]) ->
     return count - np.count_nonzero(np.unique(true))
 
 
-def foreground_of(model: Model, scan: Scan, **options: bool) -> np.ndarray:
-    return labels_from(model.predict_logits(scan.data, **options), model.labels, threshold=0) > 0
+def foreground_of(model: Model, data: Tensor, **options: bool) -> np.ndarray:
+    return labels_from(model.predict_logits(data, **options), model.labels, threshold=0) > 0
 
 
 def main() -> None:
@@ -123,18 +124,25 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=4, help="how often each case is a host")
     parser.add_argument("--lesions", type=int, default=4, help="pasted into a host at once")
     parser.add_argument("--healthy", action="store_true", help="mirror each host's healthier half first")
-    parser.add_argument("--full", action="store_true", help="add the default prediction, which is slow")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     plain, fast = Predictor(options.run), Predictor(options.run, fast=True)
-    ways = {TILES: (plain, {"mirroring": False}), "`--fast`": (fast, {"fast": True})}
-    ways |= {"The default": (plain, {})} if options.full else {}
+    tiles = partial(foreground_of, plain.models[0], mirroring=False)
+    ways = {
+        TILES: tiles,
+        "`--fast`": partial(foreground_of, fast.models[0], fast=True),
+        # As good a method as the first, so it shows how many are lost by chance.
+        "The same tiles on the mirrored scan": lambda data: np.flip(tiles(data.flip(1, 2, 3))),
+    }
 
     scans, voxel_mm = list(read_scans(plain, options.cases)), plain.models[0].configuration.spacing[0]
     diameters, hits, false = [], {name: [] for name in ways}, {name: [] for name in ways}
-    for scan, lesions in pasted_scans(scans, options.repeats, options.lesions, voxel_mm, options.healthy):
+    for scan, lesions in pasted_scans(
+        scans, options.repeats, options.lesions, voxel_mm, options.healthy, options.seed
+    ):
         diameters += [lesion.diameter_mm for lesion in lesions]
-        for name, (predictor, choices) in ways.items():
-            foreground = foreground_of(predictor.models[0], scan, **choices)
+        for name, predict in ways.items():
+            foreground = predict(scan.data)
             hits[name] += [foreground[lesion.voxels].any() for lesion in lesions]
             false[name].append(false_findings(foreground, scan, lesions))
 

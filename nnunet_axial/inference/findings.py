@@ -1,8 +1,6 @@
 """The separate things that a first look found, or nearly found."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +16,6 @@ Probabilities = Callable[[Tensor], Tensor]  # of the foreground's outputs, from 
 CELLS_A_PATCH = 16
 SLAB_CELLS = 2  # the probabilities of many classes would not fit in memory all at once
 SUSPECT, LIKELY = 0.1, 0.5
-LARGEST_KEPT = 1 / 8  # of a patch's volume
 
 
 @dataclass(frozen=True)
@@ -57,25 +54,3 @@ def _pooled(maps: Tensor, cell: Sequence[int], reduce: Callable[[Tensor, int], T
         padding = [0, 0] * (3 - axis) + [0, -maps.shape[axis] % step]
         maps = reduce(F.pad(maps, padding).unflatten(axis, (-1, step)), axis + 1)
     return maps
-
-
-@contextmanager
-def keeping_lesions(
-    findings: Sequence[Finding], logits: Tensor, probabilities_of: Probabilities, patch: Sequence[int]
-) -> Iterator[None]:
-    """What the block does to the logits may reshape a small, likely finding, but not erase it.
-
-    With two or three looks in all, one that dissents would otherwise outvote the rest.
-    """
-    cell, kept = cell_of(patch), []
-    most_cells = LARGEST_KEPT * math.prod(patch) / math.prod(cell)
-    for finding in (each for each in findings if each.peak > LIKELY and each.is_own.size <= most_cells):
-        sides = zip(finding.box, cell, strict=True)
-        around = logits[:, *(slice(span.start * step, span.stop * step) for span, step in sides)]
-        is_own = torch.from_numpy(np.kron(finding.is_own, np.ones(cell, bool))[*map(slice, around.shape[1:])])
-        voxels = (probabilities_of(around)[finding.output] > LIKELY) & is_own.to(logits.device)
-        kept.append((finding.output, around, voxels, around[:, voxels]))
-    yield
-    for output, around, voxels, before in kept:
-        if not (probabilities_of(around[:, voxels])[output] > LIKELY).any():
-            around[:, voxels] = before

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from nnunet_axial.inference.doubt import Doubt
-from nnunet_axial.inference.findings import Probabilities, findings_in, keeping_lesions
+from nnunet_axial.inference.findings import Probabilities, findings_in
+from nnunet_axial.inference.lesions import keeping_lesions
 from nnunet_axial.inference.tiling import Look, Mirror, Tiling, Window
 from nnunet_axial.inference.windows import covering, fading, window_size
 

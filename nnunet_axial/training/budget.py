@@ -24,8 +24,9 @@ FEWEST_STEPS = 100
 LARGEST_MISFIT = 0.1  # of the budget
 USUAL_EPOCHS, LONGEST_EPOCH, SHORTEST_EPOCH = 20, 250, 25  # the last two in steps
 STEPS_A_VALIDATION_STEP = 25
-SMALL_BATCH, NARROW = 2, 16
-SMALL_PATCH_VOXELS = 64**3  # a patch up to this size is not cut down
+NARROW = 16
+SMALL_BATCH = {3: 2, 2: 16}  # by the number of axes
+SMALL_PATCH_VOXELS = 70**3  # a patch up to this size is not cut down
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,8 @@ def _sizes(choice: Choice, base: Configuration) -> tuple[list[Size], int]:
     """From the smallest, and which of them to time first. Each differs in what the user left free."""
     if not variant_named(choice.variant).is_resizable or choice.stated.get("start_from"):
         return [Size({}, 0)], 0
-    patch, batch = base["patch_size"], min(SMALL_BATCH, base["batch_size"])
-    cut = _smaller_patches(base)
+    patch, cut = base["patch_size"], _smaller_patches(base)
+    batch = min(SMALL_BATCH[len(patch)], base["batch_size"])
     ladder = [
         (NARROW // 2, batch, [patch, *cut][-1], 0),
         *((NARROW, batch, smaller, 600) for smaller in reversed(cut)),
@@ -144,7 +145,7 @@ def _sizes(choice: Choice, base: Configuration) -> tuple[list[Size], int]:
 def _smaller_patches(base: Configuration) -> list[list[int]]:
     """Each with about half the voxels of the one before."""
     patches, scale = [base["patch_size"]], 1.0
-    while math.prod(patches[-1]) > SMALL_PATCH_VOXELS * 1.3:
+    while math.prod(patches[-1]) > SMALL_PATCH_VOXELS:
         scale *= 0.5 ** (1 / len(patches[-1]))
         wanted = [max(1, round(length * scale)) for length in base["patch_size"]]
         *_, steps = get_pool_and_conv_props(base["spacing"], wanted, SMALLEST_MAP, 99)
@@ -157,22 +158,25 @@ def _smaller_patches(base: Configuration) -> list[list[int]]:
 
 def _length(choice: Choice, timings: Timings, seconds: float) -> Settings:
     stated: Mapping[str, Any] = {key: getattr(choice.recipe, key) for key in choice.stated}
-    saves = seconds / max(60 * choice.recipe.checkpoint_minutes, LONGEST_EPOCH * timings.step / 10) + 1
-    spare = max(
-        0, seconds - timings.start - timings.final_validation - saves * (timings.checkpoint + timings.plot)
-    )
-    about = spare / timings.step
-    usual_epoch = min(max(about / USUAL_EPOCHS, SHORTEST_EPOCH), LONGEST_EPOCH)
-    epoch_steps = (
-        about / stated["epochs"] if "epochs" in stated else stated.get("steps_per_epoch") or usual_epoch
-    )
+    spare = _seconds_for_epochs(timings, seconds, choice.recipe.checkpoint_minutes)
+    epoch_steps = stated.get("steps_per_epoch") or _rough_epoch(spare / timings.step, stated.get("epochs"))
     validation_steps = stated.get("validation_steps") or math.ceil(epoch_steps / STEPS_A_VALIDATION_STEP) or 1
-    epoch_end = (
-        validation_steps * timings.validation_step + timings.checkpoint
-    )  # most epochs are the best yet
-    epochs = stated.get("epochs") or round(spare / (epoch_steps * timings.step + epoch_end))
+    # Most epochs are the best yet, and so are saved.
+    epoch_end = validation_steps * timings.validation_step + timings.checkpoint
+    epoch_seconds = epoch_steps * timings.step + epoch_end
+    epochs = stated.get("epochs") or round(spare / epoch_seconds)
     if not stated.get("steps_per_epoch"):
         epoch_steps = max(0, round((spare / max(1, epochs) - epoch_end) / timings.step))
-    elif epochs and abs(epochs * (epoch_steps * timings.step + epoch_end) - spare) > LARGEST_MISFIT * seconds:
+    elif epochs and abs(epochs * epoch_seconds - spare) > LARGEST_MISFIT * seconds:
         raise InputError(f"Epochs of {epoch_steps} steps are too long to fill the budget. Give fewer steps.")
     return {"epochs": epochs, "steps_per_epoch": epoch_steps, "validation_steps": validation_steps}
+
+
+def _seconds_for_epochs(timings: Timings, seconds: float, checkpoint_minutes: float) -> float:
+    between_saves = max(60 * checkpoint_minutes, SHORTEST_EPOCH * timings.step)
+    saving = (seconds / between_saves + 1) * (timings.checkpoint + timings.plot)
+    return max(0, seconds - timings.start - saving - timings.final_validation)
+
+
+def _rough_epoch(steps: float, epochs: int | None) -> float:
+    return steps / epochs if epochs else min(max(steps / USUAL_EPOCHS, SHORTEST_EPOCH), LONGEST_EPOCH)

@@ -113,6 +113,17 @@ def test_a_further_look_cannot_erase_a_lesion_that_the_first_found(logit, is_kep
     assert torch.equal(found > 0, (volume > 0.5) & is_kept)
 
 
+def test_a_lesion_is_kept_even_beside_one_that_survives():
+    def network(batch):
+        is_seen = batch > (0.5 if batch.shape[2:] != (16, 16, 16) else 1.5)
+        return torch.where(is_seen, 2.0, torch.where(batch > 0, -1.0, -9.0)) - 8 * (~is_seen & (batch > 0.5))
+
+    volume = torch.zeros(1, 22, 40, 22)
+    volume[0, 9, 20:27, 9] = torch.tensor([2, 2, 0.2, 0.2, 0.2, 1, 1])  # a suspect bridge joins the two
+    found = predict_fast(Tiling(volume, [network], (16, 16, 16), AXES, CPU), torch.sigmoid, (2, 2, 2))
+    assert torch.equal(found > 0, volume > 0.5)
+
+
 def test_a_window_grows_only_as_far_as_memory_allows():
     sizes = [window_size((280,) * 3, (patch,) * 3, (16,) * 3) for patch in (128, 192, 224)]
     assert sizes == [(160,) * 3, (192,) * 3, (224,) * 3]
