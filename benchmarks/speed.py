@@ -45,6 +45,7 @@ def rows(
     for size in sizes:
         patch, scan = f"{SIZES[size].patch.split(',')[0]}³", "x".join(map(str, SIZES[size].scan))
         stock = predict(size, "nnunet", stock=True)
+        once, ours = predict(size, "nnunet", "--disable_tta", stock=True), "`nnunet-axial predict`"
         if on_gpu:
             eager = {"size": size, "variant": "aabts", "cores": 8}
             stock_step, our_step = both("step", size=size, cores=8)
@@ -61,7 +62,6 @@ def rows(
             recomputing = work("step", size=size, variant="aabts", activation_checkpointing=True)
             yield f"Step with activation checkpointing, 2 x {patch}", stock_step, recomputing, ""
             yield f"Loader CPU a sample, {patch}", *both("loader", size=size), "5"
-            once, ours = predict(size, "nnunet", "--disable_tta", stock=True), "`nnunet-axial predict`"
             with_ours = predict(size, "aabts", "--disable_tta", stock=True)
             yield f"`nnUNetv2_predict` with our model, {scan}, no mirroring", once, with_ours, ""
             for variant, model in (("aabts", ""), ("nnunet", ", stock model")):
@@ -77,7 +77,8 @@ def rows(
             )
         yield f"`nnunet-axial predict`, {scan}", stock, predict(size, "aabts"), "2" if on_gpu else "3"
         for variant, model in (("aabts", ""), ("nnunet", ", stock model")):
-            yield f"`nnunet-axial predict --fast`{model}, {scan}", stock, predict(size, variant, "--fast"), ""
+            title = f"`nnunet-axial predict --fast`{model}, {scan}, against no mirroring"
+            yield title, once, predict(size, variant, "--fast"), ""
     for batch in (4,) if on_gpu else (1, 4):
         unet, lgmsu = (work("flat_forward", variant=name, batch=batch) for name in ("unet", "lgmsu"))
         yield f"LGMSU-Net forward, {batch} x 240², against its U-Net", unet, lgmsu, "0.87"
