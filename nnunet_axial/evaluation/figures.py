@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
-from nnunet_axial.evaluation.comparison import Comparison
+from nnunet_axial.evaluation.comparison import Comparison, Contender
 from nnunet_axial.evaluation.findings import FEW_REGIONS
 from nnunet_axial.evaluation.style import paper_style, run_colour
 from nnunet_axial.scoring.averages import defined, mean
@@ -194,10 +194,14 @@ def difference_plots(comparison: Comparison) -> bytes:
     return _regions_across(comparison, numbers, draw, "Change in {}")
 
 
+def _with_logs(comparison: Comparison) -> dict[int, Contender]:
+    """By their numbers, which give their colours."""
+    return {number: each for number, each in enumerate(comparison.contenders) if any(each.epochs)}
+
+
 @paper_style()
 def learning_curves(comparison: Comparison) -> bytes | None:
-    trained = {number: each for number, each in enumerate(comparison.contenders) if any(each.epochs)}
-    if not trained:
+    if not (trained := _with_logs(comparison)):
         return None
     figure = Figure(figsize=(WIDTH_INCHES, 2.6))
     for axes, (name, title) in zip(figure.subplots(1, len(CURVES)), CURVES.items(), strict=True):
@@ -219,8 +223,7 @@ def learning_curves(comparison: Comparison) -> bytes | None:
 @paper_style()
 def dice_against_time(comparison: Comparison) -> bytes | None:
     """A line for each fold's pseudo Dice, and a point for the run's Dice on whole cases."""
-    trained = {number: each for number, each in enumerate(comparison.contenders) if any(each.epochs)}
-    if not trained:
+    if not (trained := _with_logs(comparison)):
         return None
     figure = Figure(figsize=(WIDTH_INCHES, 3))
     axes = figure.subplots()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nnunet_axial.inference.tiling import Window
+from nnunet_axial.scoring.morphology import components
 
 Probabilities = Callable[[Tensor], Tensor]  # of the foreground's outputs, from (outputs, ...) logits
 
@@ -41,7 +42,7 @@ def findings_in(logits: Tensor, probabilities_of: Probabilities, patch: Sequence
         slabs.append(torch.stack([variances, _pooled(probabilities, cell, torch.amax)], 1))
     findings = []
     for output, (variance, peak) in enumerate(torch.cat(slabs, 2).cpu().numpy()):
-        groups, _ = ndimage.label(peak > 0, np.ones((3, 3, 3)))
+        groups, _ = components(peak > 0)
         for number, box in enumerate(ndimage.find_objects(groups), start=1):
             is_own = groups[box] == number
             own_variance = variance[box][is_own] + 1e-6  # one that is certain throughout still gets its look
